@@ -1,0 +1,1 @@
+"""The vocabulary that coordinator, workers and clients share."""

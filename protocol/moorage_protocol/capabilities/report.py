@@ -1,0 +1,32 @@
+"""What a worker offers. Workers with equal reports form a class."""
+
+from moorage_protocol.capabilities.mechanisms import BackendMechanismCapabilities
+from moorage_protocol.capabilities.profile import DeviceProfile
+from moorage_protocol.record import Count, Name, Pairs, Record
+
+
+class Device(Record, frozen=True):
+    """What a probe found. Zero means unknown, and unknown satisfies no need."""
+
+    model: Name
+    profile: DeviceProfile
+    mechanisms: BackendMechanismCapabilities
+    memory: Count = 0
+    gpu: bool = False
+    simulated: bool = False
+    compute_capability: tuple[Count, Count] = (0, 0)
+    f64: bool = False
+    async_dispatch: bool = False
+    max_grid: tuple[Count, Count, Count] = (0, 0, 0)
+    driver: Name = ""
+
+
+class Report(Record, frozen=True):
+    """A worker's static capabilities. Its identity and its free memory are kept apart."""
+
+    device: Device
+    python: Name
+    packages: Pairs = ()
+    labels: Pairs = ()
+    cpus: Count = 0
+    host_memory: Count = 0

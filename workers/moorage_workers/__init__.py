@@ -1,0 +1,1 @@
+"""Workers, their runners and the backends that these compute with."""
