@@ -1,0 +1,1 @@
+"""What a runner knows about its device: NumPy on the CPU, CuPy on CUDA."""
