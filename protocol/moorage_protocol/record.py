@@ -19,6 +19,17 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     """
 
 
+def _content(value: object) -> object:
+    # msgspec recognises a default by identity, so its own encoding can differ between equals.
+    if isinstance(value, Record):
+        names, defaults = value.__struct_fields__, value.__struct_defaults__
+        default = dict(zip(reversed(names), reversed(defaults), strict=False))
+        fields = msgspec.structs.asdict(value).items()
+        return {k: _content(v) for k, v in fields if k not in default or v != default[k]}
+    return [_content(item) for item in value] if isinstance(value, tuple) else value
+
+
 def digest_of(record: Record) -> str:
     """The name of a record's content: equal records have equal digests."""
-    return hashlib.sha256(msgspec.msgpack.encode(record, order="sorted")).hexdigest()[:24]
+    encoded = msgspec.msgpack.encode(_content(record), order="sorted")
+    return hashlib.sha256(encoded).hexdigest()[:24]

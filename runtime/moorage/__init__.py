@@ -1,0 +1,84 @@
+"""Moorage: run work on a pool of GPUs, and prove why it ran where it did."""
+
+from moorage import aio
+from moorage.client.client import Client
+from moorage.client.entry import connect, local
+from moorage.client.job import Job
+from moorage.client.objects import ObjectRef
+from moorage.errors import (
+    ClientClosed,
+    CommandFailed,
+    DependencyFailed,
+    DeviceFault,
+    JobExited,
+    JobFailed,
+    JobTimedOut,
+    ResultExpired,
+    RunnerDied,
+    StartFailed,
+    UnknownJob,
+    Unreachable,
+    Unsatisfiable,
+    WorkerLost,
+)
+from moorage_protocol.capabilities import (
+    BackendMechanismCapabilities,
+    DeviceProfile,
+    InputSpecializationRequirements,
+    ProgramValidationCaps,
+    RequiredCapabilities,
+)
+from moorage_protocol.capabilities.needs import Needs
+from moorage_protocol.codec import RemoteError
+from moorage_protocol.context import Context, context
+from moorage_protocol.errors import (
+    ConnectionRefused,
+    DirectoryError,
+    Error,
+    InvalidValue,
+    PayloadError,
+)
+from moorage_protocol.limits import RELEASE as __version__
+from moorage_protocol.views import Explanation, JobInfo, Status, WorkerInfo
+
+__all__ = [
+    "BackendMechanismCapabilities",
+    "Client",
+    "ClientClosed",
+    "CommandFailed",
+    "ConnectionRefused",
+    "Context",
+    "DependencyFailed",
+    "DeviceFault",
+    "DeviceProfile",
+    "DirectoryError",
+    "Error",
+    "Explanation",
+    "InputSpecializationRequirements",
+    "InvalidValue",
+    "Job",
+    "JobExited",
+    "JobFailed",
+    "JobInfo",
+    "JobTimedOut",
+    "Needs",
+    "ObjectRef",
+    "PayloadError",
+    "ProgramValidationCaps",
+    "RemoteError",
+    "RequiredCapabilities",
+    "ResultExpired",
+    "RunnerDied",
+    "StartFailed",
+    "Status",
+    "UnknownJob",
+    "Unreachable",
+    "Unsatisfiable",
+    "WorkerInfo",
+    "WorkerLost",
+    "__version__",
+    "aio",
+    "connect",
+    "context",
+    "local",
+]

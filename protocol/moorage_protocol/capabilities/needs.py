@@ -1,0 +1,294 @@
+"""What a job asks of a worker, and the forms in which people may write it."""
+
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
+
+from moorage_protocol.capabilities.mechanisms import (
+    OPERATOR_NAMES,
+    GroupedOperationRequirement,
+    StateResidencyMechanism,
+    WeightResidencyMechanism,
+    lowering_name,
+)
+from moorage_protocol.capabilities.required import RequiredCapabilities
+from moorage_protocol.errors import InvalidValue, unknown
+from moorage_protocol.record import Count, Pairs, Record
+from moorage_protocol.units import parse_bytes, show_bytes
+
+Reader = Callable[[Any, str], object]
+_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+
+
+def read_flag(value: object, need: str) -> bool:
+    if (truth := _TRUTH.get(str(value).strip().lower())) is None:
+        raise InvalidValue(f"{need}: {value!r} is neither true nor false")
+    return truth
+
+
+def read_count(value: Any, need: str) -> int:
+    try:
+        number = int(value) if isinstance(value, str) else operator.index(value)
+    except (TypeError, ValueError):
+        number = -1
+    if isinstance(value, bool) or not 0 <= number < 1 << 32:
+        raise InvalidValue(f"{need}: {value!r} is not a whole number of 0 or more")
+    return number
+
+
+def read_text(value: object, need: str) -> str:
+    if not isinstance(value, str) or not value.isprintable() or len(value) > 256:
+        raise InvalidValue(f"{need}: {value!r} is not a short line of text")
+    return value.strip()
+
+
+def _items(value: object, need: str) -> list[Any]:
+    if isinstance(value, str):
+        return [value]
+    if not isinstance(value, Iterable):
+        raise InvalidValue(f"{need}: expected one value or a list of them, not {value!r}")
+    return list(value)
+
+
+def _workgroup(value: object, need: str) -> tuple[int, ...]:
+    axes = _items(str(value).lower().split("x") if isinstance(value, str | int) else value, need)
+    if not 1 <= len(axes) <= 3:
+        raise InvalidValue(f"{need}: {value!r} must have one to three axes, as in 256x1x1")
+    return (*(read_count(axis, need) for axis in axes), 1, 1)[:3]
+
+
+def _compute_capability(value: object, need: str) -> tuple[int, int]:
+    text = ".".join(map(str, value)) if isinstance(value, tuple | list) else str(value).lower()
+    found = re.fullmatch(r"(?:sm_?)?([3-9]|1\d)(\d)|([0-9]|1\d)(?:\.(\d))?", text.strip(" >="))
+    if not found:
+        raise InvalidValue(f"{need}: {value!r} is not a compute capability, such as 8.0 or sm_80")
+    return int(found[1] or found[3]), int(found[2] or found[4] or 0)
+
+
+def _names(known: Iterable[str]) -> Reader:
+    choices = [str(name) for name in known]
+
+    def read(value: object, need: str) -> tuple[str, ...]:
+        names = {
+            read_text(item, need).lower() for item in _items(getattr(value, "names", value), need)
+        }
+        for name in sorted(names.difference(choices)):
+            raise unknown(f"{need} value", name, choices)
+        return tuple(sorted(names))
+
+    return read
+
+
+def _lowerings(value: object, need: str) -> tuple[str, ...]:
+    items = _items([value] if isinstance(value, Record) else value, need)
+    try:
+        return tuple(sorted({lowering_name(str(getattr(item, "name", item))) for item in items}))
+    except ValueError as error:
+        raise InvalidValue(f"{need}: {error}") from None
+
+
+def read_labels(value: object, need: str) -> Pairs:
+    """A mapping, or "key=value" items. A bare key has the value ""."""
+    labels: dict[str, str] = {}
+    for item in value.items() if isinstance(value, Mapping) else _items(value, need):
+        pair = re.split("[=:]", item, maxsplit=1) if isinstance(item, str) else _items(item, need)
+        key, *rest = [read_text(str(part), need) for part in pair] or [""]
+        if not key or len(rest) > 1:
+            raise InvalidValue(f"{need}: {item!r} is not of the form key=value")
+        if labels.setdefault(key, "".join(rest)) != "".join(rest):
+            raise InvalidValue(f"{need}: {key!r} is given two values")
+    return tuple(sorted(labels.items()))
+
+
+def _versions(value: object, need: str) -> str:
+    """A version specifier. A bare version stands for its whole series."""
+    if isinstance(value, float):
+        raise InvalidValue(f'{need}: write the version as text ("3.10"), not as a number')
+    clauses = {clause.replace(" ", "") for clause in read_text(value, need).split(",")} - {"", "*"}
+    bare = {clause for clause in clauses if re.fullmatch(r"\d+(\.\d+)*", clause)}
+    if written := clauses - bare:
+        from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+        try:
+            SpecifierSet(",".join(written))
+        except InvalidSpecifier:
+            raise InvalidValue(f"{need}: {value!r} is not a version or range like >=2.4") from None
+    return ",".join(sorted(written | {f"=={version}.*" for version in bare}))
+
+
+def package_name(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _packages(value: object, need: str) -> Pairs:
+    ranges: dict[str, str] = {}
+    for item in value.items() if isinstance(value, Mapping) else _items(value, need):
+        if isinstance(item, str) and (found := re.fullmatch(r"\s*([\w.-]+)(.*)", item)):
+            item = found.groups()
+        if not (isinstance(item, tuple | list) and len(item) == 2):
+            raise InvalidValue(f"{need}: {item!r} is not a requirement like torch>=2.4")
+        name = package_name(read_text(item[0], need))
+        versions = _versions(item[1] or "", f"package {name}")
+        ranges[name] = _versions(f"{ranges.get(name, '')},{versions}", need)
+    return tuple(sorted(ranges.items()))
+
+
+_LISTS: dict[str, Reader] = {
+    "operators": _names(OPERATOR_NAMES),
+    "grouped_operations": _names(GroupedOperationRequirement),
+    "weight_residencies": _names(WeightResidencyMechanism),
+    "state_residencies": _names(StateResidencyMechanism),
+    "weight_lowerings": _lowerings,
+    "labels": read_labels,
+    "packages": _packages,
+}
+_VALUES: dict[str, Reader] = _LISTS | {
+    "memory": parse_bytes,
+    "host_memory": parse_bytes,
+    "shared_memory": parse_bytes,
+    "static_storage_bytes": parse_bytes,
+    "cpus": read_count,
+    "max_workgroup_size": _workgroup,
+    "compute_capability": _compute_capability,
+    "gpu_model": read_text,
+    "python": _versions,
+}
+_SHORT = {"cc": "compute_capability", "label": "labels", "package": "packages"}
+
+
+class _Lenient(msgspec.StructMeta):
+    """Reads what a person passes to `Needs(...)`. Decoding skips this and stays strict."""
+
+    def __call__(cls, *positional: object, **given: object) -> Any:
+        if positional:
+            raise InvalidValue('needs are keywords, as in Needs(bf16=True); or Needs.parse("bf16")')
+        for need in given:
+            if need not in cls.__struct_fields__:
+                raise unknown("need", need, cls.__struct_fields__)
+        return super().__call__(
+            **{
+                need: _VALUES.get(need, read_flag)(value, need)
+                for need, value in given.items()
+                if value is not None
+            }
+        )
+
+
+class Needs(Record, frozen=True, metaclass=_Lenient):
+    """What a job requires. It runs only on a worker that is known to meet every one of them."""
+
+    gpu: bool | None = None
+    memory: Count = 0
+    cpus: Count = 0
+    host_memory: Count = 0
+
+    subgroup_ops: bool = False
+    f16: bool = False
+    bf16: bool = False
+    f64: bool = False
+    async_dispatch: bool = False
+    indirect_dispatch: bool = False
+    tensor_ops: bool = False
+    trap: bool = False
+    distributed_collectives: bool = False
+    max_workgroup_size: tuple[Count, Count, Count] = (0, 0, 0)
+    static_storage_bytes: Count = 0
+
+    operators: tuple[str, ...] = ()
+    grouped_operations: tuple[str, ...] = ()
+    weight_residencies: tuple[str, ...] = ()
+    state_residencies: tuple[str, ...] = ()
+    weight_lowerings: tuple[str, ...] = ()
+    persistent_cache: bool = False
+    output_observation: bool = False
+    activation_inspection: bool = False
+    prompt_cache: bool = False
+    exact_completion: bool = False
+
+    compute_capability: tuple[Count, Count] = (0, 0)
+    shared_memory: Count = 0
+    gpu_model: str = ""
+    labels: Pairs = ()
+    python: str = ""
+    packages: Pairs = ()
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **needs: object) -> None: ...
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Read the command line's form: "bf16,memory=20G,package=torch>=2.4,label=zone=a"."""
+        given: dict[str, Any] = {}
+        # A comma before a comparison continues a version range.
+        for item in filter(None, map(str.strip, re.split(r",(?!\s*[<>=!~])", text))):
+            word, sign, value = re.findall(r"(?s)^([^<>=!~]*)([<>=!~]*)(.*)", item)[0]
+            need = word.strip().lower().replace("-", "_")
+            need = _SHORT.get(need, need)
+            if need == "cpu" and not sign:
+                need, sign, value = "gpu", "=", "false"
+            if need not in cls.__struct_fields__:
+                raise unknown("need", word.strip(), cls.__struct_fields__)
+            if need == "python" and sign != "=":
+                value = sign + value
+            elif sign not in ("", "=", ">="):
+                raise InvalidValue(f"{item!r}: write it as {need}=VALUE")
+            if need in _VALUES and not value.strip():
+                raise InvalidValue(f"{need} needs a value, as in {need}=...")
+            if need in _LISTS:
+                given.setdefault(need, []).append(value)
+            elif given.setdefault(need, value if sign else "true") != (value if sign else "true"):
+                raise InvalidValue(f"{need} is given two values")
+        return cls(**given)
+
+    @classmethod
+    def of(cls, required: RequiredCapabilities, **more: object) -> Self:
+        return cls(**(msgspec.structs.asdict(required) | more))
+
+    def given(self) -> dict[str, Any]:
+        """The needs that differ from their defaults."""
+        values = msgspec.structs.asdict(self).items()
+        return {need: value for need, value in values if value != getattr(_NONE, need)}
+
+    def replace(self, **changes: object) -> Self:
+        return type(self)(**(self.given() | changes))
+
+    @property
+    def required(self) -> RequiredCapabilities:
+        fields = RequiredCapabilities.__struct_fields__
+        return RequiredCapabilities(**{field: getattr(self, field) for field in fields})
+
+    def static(self) -> Self:
+        """Without the amounts that a job reserves. Jobs with equal static needs form a class."""
+        return msgspec.structs.replace(self, memory=0, cpus=0, host_memory=0)
+
+    def __repr__(self) -> str:
+        return f"Needs({', '.join(f'{need}={value!r}' for need, value in self.given().items())})"
+
+    def __str__(self) -> str:
+        return ", ".join(_show(need, value) for need, value in self.given().items()) or "nothing"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return msgspec.convert, (self.given(), Needs)
+
+
+def _show(need: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return need if value else f"{need}=false"
+    if _VALUES[need] is parse_bytes:
+        return f"{need}={show_bytes(value)}"
+    if need in _LISTS:
+        joint = "=" if need == "labels" else ""
+        items = (item if isinstance(item, str) else joint.join(item).rstrip("=") for item in value)
+        return ", ".join(f"{need}={item}" for item in items)
+    if isinstance(value, tuple):
+        return f"{need}={('x' if len(value) == 3 else '.').join(map(str, value))}"
+    return f"{need}{value}" if need == "python" else f"{need}={value}"
+
+
+_NONE = Needs()

@@ -1,0 +1,47 @@
+"""What a running job can learn about where it is."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from moorage_protocol.capabilities.profile import DeviceProfile
+from moorage_protocol.errors import Error
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    job_id: str
+    attempt: int
+    """1 for the first run of this job, 2 for its first retry."""
+    worker_id: str
+    profile: DeviceProfile
+    gpu: bool
+    """Whether the job has a real GPU. A simulated one is computed with NumPy."""
+    simulated: bool
+    _resident: Callable[[str, Callable[[], Any]], Any] = field(repr=False)
+
+    @property
+    def xp(self) -> Any:
+        """The array module: CuPy on a GPU, NumPy otherwise."""
+        return importlib.import_module("cupy" if self.gpu else "numpy")
+
+    def resident(self, key: str, loader: Callable[[], T]) -> T:
+        """What `loader()` returned, kept under `key` for later jobs in this runner."""
+        value: T = self._resident(key, loader)
+        return value
+
+
+class Current:
+    """Set by a runner. A plain global, so that a job's own threads see it too."""
+
+    context: Context | None = None
+
+
+def context() -> Context:
+    """The running job's context."""
+    if Current.context is None:
+        raise Error("moorage.context() works only inside a function that runs as a job")
+    return Current.context

@@ -1,0 +1,114 @@
+"""A worker's or client's end of its conversation with the coordinator. No I/O, no clock.
+
+Frames are numbered within a connection. A duplicate is dropped; a gap, or a coordinator that has
+restarted, opens a new connection. So the layer above sees messages in order, and has one way to
+recover: catch up after each `Welcome`.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import msgspec
+
+from moorage_protocol import frames, limits
+from moorage_protocol.errors import ConnectionRefused
+from moorage_protocol.frames import Kind
+from moorage_protocol.messages import Message, Welcome
+
+Incoming = TypeVar("Incoming", bound=Message)
+_WINDOW = 16
+
+
+class Dialer(Generic[Incoming]):
+    def __init__(
+        self, decoder: msgspec.msgpack.Decoder[list[Incoming]], hello: Callable[[str], Message]
+    ) -> None:
+        """`hello` is given the id of the log that was last spoken to."""
+        self._decoder = decoder
+        self._hello = hello
+        self._log = ""
+        self._epoch = 0
+        self._connection = 0
+        self._heartbeat = 1.0
+        self._waiting: deque[Message] = deque()
+        self._unacknowledged: deque[tuple[int, list[Message]]] = deque()
+        self.reconnect()
+
+    def reconnect(self) -> None:
+        while self._unacknowledged:
+            self._waiting.extendleft(reversed(self._unacknowledged.pop()[1]))
+        self._connection += 1
+        self._sent = 0
+        self._expected = 0
+        self._retry = 0.02
+        self.due = 0.0
+        """When `flush` next has something to send of its own accord."""
+
+    @property
+    def is_open(self) -> bool:
+        return self._expected > 0
+
+    @property
+    def is_settled(self) -> bool:
+        """Everything sent so far is on the coordinator's disk."""
+        return not self._waiting and not self._unacknowledged
+
+    def send(self, message: Message) -> None:
+        self._waiting.append(message)
+
+    def flush(self, now: float) -> list[bytes]:
+        """The frames to transmit now. Losing any of them is harmless."""
+        if not self.is_open:
+            if now < self.due:
+                return []
+            self.due = now + self._retry
+            self._retry = min(self._retry * 1.1, self._heartbeat)
+            return [self._frame([self._hello(self._log)])]
+        out = []
+        while self._waiting and len(self._unacknowledged) < _WINDOW:
+            count = min(len(self._waiting), limits.FRAME_MESSAGES)
+            messages = [self._waiting.popleft() for _ in range(count)]
+            self._sent += 1
+            while len(frame := self._frame(messages)) > limits.FRAME and len(messages) > 1:
+                self._waiting.extendleft(reversed(messages[len(messages) // 2 :]))
+                del messages[len(messages) // 2 :]
+            self._unacknowledged.append((self._sent, messages))
+            out.append(frame)
+        if not out and now >= self.due:
+            self._sent += 1
+            out.append(self._frame([]))
+        if out:
+            self.due = now + self._heartbeat
+        return out
+
+    def receive(self, frame: bytes) -> tuple[list[Incoming], list[Message]]:
+        """The messages that arrived, and those of ours that are now acknowledged."""
+        header, body = frames.unpack(frame)
+        if header.connection != self._connection:
+            return [], []
+        if header.kind == Kind.REFUSED:
+            raise ConnectionRefused(bytes(body).decode(errors="replace"))
+        restarted = self.is_open and header.epoch > self._epoch
+        if header.kind == Kind.RESET or restarted or header.number > self._expected:
+            self.reconnect()
+            return [], []
+        if header.number < self._expected or header.epoch < self._epoch:
+            return [], []
+        try:
+            messages = self._decoder.decode(body)
+        except frames.Undecodable as error:
+            raise ConnectionRefused(
+                f"cannot read the coordinator's message ({error}). Install its release of Moorage."
+            ) from None
+        self._expected += 1
+        self._epoch = header.epoch
+        if messages and isinstance(welcome := messages[0], Welcome):
+            self._log, self._heartbeat = welcome.log, welcome.heartbeat_ms / 1000
+        acknowledged: list[Message] = []
+        while self._unacknowledged and self._unacknowledged[0][0] <= header.ack:
+            acknowledged += self._unacknowledged.popleft()[1]
+        return messages, acknowledged
+
+    def _frame(self, messages: list[Message]) -> bytes:
+        return frames.pack(Kind.DATA, self._epoch, self._connection, self._sent, 0, messages)

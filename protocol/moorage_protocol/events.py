@@ -1,0 +1,228 @@
+"""The log's vocabulary.
+
+A fact is something that reached the coordinator. A decision is what it concluded; it follows the
+fact that caused it, and can be derived again from the events before it. Times are milliseconds
+since 1970, and a *ticket* is the sequence number of the `Placed` event that began an attempt.
+"""
+
+import re
+from typing import Literal
+
+from moorage_protocol.capabilities.matching import Miss
+from moorage_protocol.capabilities.needs import Needs
+from moorage_protocol.capabilities.report import Report
+from moorage_protocol.record import Count, Name, Record
+from moorage_protocol.work import Ending, Final, Hold, Id, Outcome, Resident, Work
+
+FORMAT = 1
+
+
+def tag_of(name: str) -> str:
+    return re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower()
+
+
+class Fact(Record, frozen=True, tag=tag_of):
+    pass
+
+
+class Decision(Record, frozen=True, tag=tag_of):
+    cause: int
+
+
+class Offer(Record, frozen=True):
+    """Who a worker is. Its name outlasts it; its incarnation names this one process."""
+
+    name: Name
+    incarnation: Id
+    host: Name
+    pid: Count
+    report: Name
+    available: Count
+    gpu: Name = ""
+    """The device's UUID."""
+    gpu_memory: Count = 0
+    """The whole device's memory, if the worker is limited to a part of it."""
+
+
+class CoordinatorStarted(Fact, frozen=True):
+    epoch: int
+    policy: int
+    release: str
+    lease_ms: int
+    retention_ms: int
+
+
+class NeedsDefined(Fact, frozen=True):
+    digest: str
+    needs: Needs
+
+
+class ReportDefined(Fact, frozen=True):
+    digest: str
+    report: Report
+
+
+class WorkerOffered(Fact, frozen=True):
+    offer: Offer
+
+
+class OfferUnreadable(Fact, frozen=True):
+    incarnation: str
+    problem: str
+
+
+class WorkerLeaving(Fact, frozen=True):
+    worker: str
+
+
+class WorkerGone(Fact, frozen=True):
+    worker: str
+    why: Literal["silent", "died", "left"]
+
+
+class WorkerOverdue(Fact, frozen=True):
+    """A worker has been away for a whole lease, and is no longer waited for."""
+
+    worker: str
+
+
+class MemoryChanged(Fact, frozen=True):
+    worker: str
+    available: int
+    residents: tuple[Resident, ...] = ()
+
+
+class JobSubmitted(Fact, frozen=True):
+    work: Work
+    settled: tuple[tuple[str, Final], ...] = ()
+    """Those of its dependencies that had finished, as looked up in the index."""
+
+
+class CancelRequested(Fact, frozen=True):
+    job: str
+    by: str
+
+
+class AttemptEnded(Fact, frozen=True):
+    job: str
+    ticket: int
+    worker: str
+    ending: Ending
+
+
+class ServiceStarted(Fact, frozen=True):
+    job: str
+    ticket: int
+    port: int
+
+
+class BackoffElapsed(Fact, frozen=True):
+    job: str
+
+
+class PayloadsExpired(Fact, frozen=True):
+    through: int
+    """Payloads and output were deleted for jobs that finished up to this sequence number."""
+
+
+class Verdict(Decision, frozen=True):
+    needs: str
+    report: str
+    misses: tuple[Miss, ...] = ()
+
+
+class WorkerAdmitted(Decision, frozen=True):
+    offer: Offer
+
+
+class WorkerRejected(Decision, frozen=True):
+    incarnation: str
+    reason: str
+
+
+Rule = Literal["idle", "best_fit", "resident", "host", "ahead"]
+
+
+class Placed(Decision, frozen=True):
+    job: str
+    attempt: int
+    workers: tuple[str, ...]
+    report: str
+    """With the job's needs, this names the verdict that allowed it."""
+    hold: Hold
+    rule: Rule
+    """Why this worker won."""
+    cpus: int = 0
+    cost: int = 0
+    """Its expected microseconds if it is known to be short, so that work may queue behind it."""
+
+
+class AttemptLost(Decision, frozen=True):
+    job: str
+    ticket: int
+    ending: Ending
+
+
+class StopOrdered(Decision, frozen=True):
+    job: str
+    ticket: int
+
+
+class Queued(Decision, frozen=True):
+    """A job returns to the queue, or joins it after its dependencies or its back-off."""
+
+    job: str
+    counted: int = 0
+    """How many of its attempts count so far."""
+
+
+class BackedOff(Decision, frozen=True):
+    job: str
+    counted: int
+    streak: int
+    until: int
+
+
+class JobFinished(Decision, frozen=True):
+    job: str
+    outcome: Outcome
+
+
+Event = (
+    CoordinatorStarted
+    | NeedsDefined
+    | ReportDefined
+    | WorkerOffered
+    | OfferUnreadable
+    | WorkerLeaving
+    | WorkerGone
+    | WorkerOverdue
+    | MemoryChanged
+    | JobSubmitted
+    | CancelRequested
+    | AttemptEnded
+    | ServiceStarted
+    | BackoffElapsed
+    | PayloadsExpired
+    | Verdict
+    | WorkerAdmitted
+    | WorkerRejected
+    | Placed
+    | AttemptLost
+    | StopOrdered
+    | Queued
+    | BackedOff
+    | JobFinished
+)
+
+
+class Batch(Record, frozen=True):
+    """One commit. Its hash is the SHA-256 of its stored bytes."""
+
+    format: int
+    log: str
+    epoch: int
+    first: int
+    time: int
+    previous: str
+    events: list[Event]

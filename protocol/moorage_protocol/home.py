@@ -1,0 +1,83 @@
+"""The layout of a state directory, and the locks that show who is alive in it."""
+
+import os
+import stat
+from functools import cached_property
+from pathlib import Path
+
+from moorage_protocol.errors import DirectoryError
+
+_SOCKET_PATH_LIMIT = 100
+
+
+class Home:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.log = self.path / "log.sqlite"
+        self.payloads = self.path / "payloads"
+        self.code = self.path / "code"
+        self.run = self.path / "run"
+        self.coordinator_lock = self.run / "coordinator.lock"
+
+    def prepare(self) -> None:
+        """Create what is missing, closed to other users."""
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # A directory that also holds other files keeps its mode; what we put in it is closed.
+            ours = [] if any(self.path.iterdir()) else [self.path]
+            for folder in (*ours, self.run, self.payloads, self.code):
+                folder.mkdir(mode=0o700, exist_ok=True)
+                status = folder.stat()
+                if status.st_uid != os.geteuid():
+                    raise DirectoryError(
+                        f"{folder} belongs to another user. Choose a directory of your own."
+                    )
+                if stat.S_IMODE(status.st_mode) != 0o700:
+                    folder.chmod(0o700)
+        except OSError as error:
+            raise DirectoryError(f"cannot use {self.path} as a state directory: {error}") from None
+
+    @cached_property
+    def address(self) -> str:
+        path = str(self.run / "socket")
+        if len(os.fsencode(path)) > _SOCKET_PATH_LIMIT or not path.isascii():
+            # A socket's path is short, so reach it through a descriptor of its directory.
+            path = f"/proc/self/fd/{os.open(self.run, os.O_PATH | os.O_DIRECTORY)}/socket"
+        return f"ipc://{path}"
+
+    def worker_lock(self, name: str) -> Path:
+        return self.run / f"worker-{name}.lock"
+
+
+def take_lock(path: Path, owner: str) -> bool:
+    """Hold `path` until this process ends, unless another one does."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        os.lockf(descriptor, os.F_TLOCK, 0)
+    except (BlockingIOError, PermissionError):
+        os.close(descriptor)
+        return False
+    os.pwrite(descriptor, owner.ljust(32).encode(), 0)
+    return True
+
+
+def lock_owner(path: Path) -> str | None:
+    """Who holds `path`, or None. The holder must not ask: closing the file would release it."""
+    try:
+        file = path.open("rb")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    with file:
+        try:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+        except (BlockingIOError, PermissionError):
+            return file.read().decode().strip()
+    return None
+
+
+def refuse_second_coordinator(home: Home) -> None:
+    if (pid := lock_owner(home.coordinator_lock)) is not None:
+        raise DirectoryError(
+            f"another coordinator (pid {pid}) is already running in {home.path}. "
+            "Connect to it, stop it, or choose another directory."
+        )

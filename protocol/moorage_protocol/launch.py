@@ -1,0 +1,35 @@
+"""Where and how a job's process runs: the first part of its input payload.
+
+A function's payload goes on with its pickle, the pickle of its arguments, and their buffers.
+"""
+
+import msgspec
+
+from moorage_protocol.record import Record
+
+
+class Launch(Record, frozen=True):
+    """Paths and values are bytes, because that is what the system holds."""
+
+    cwd: bytes
+    cwd_required: bool = False
+    env: tuple[tuple[bytes, bytes], ...] = ()
+    python: bytes = b""
+    argv: tuple[bytes, ...] = ()
+    path: tuple[bytes, ...] = ()
+    """The folders, other than installed packages, that the submitter imports from."""
+    snapshot_path: tuple[bytes, ...] = ()
+    """Folders of the job's code snapshot to import from first."""
+    snapshot_args: tuple[int, ...] = ()
+    """Which items of `argv` are paths in the snapshot."""
+    python_version: tuple[int, int] = (0, 0)
+
+
+decode_launch = msgspec.msgpack.Decoder(Launch).decode
+
+
+class SnapshotFile(Record, frozen=True):
+    """A code snapshot's payload is a list of these, and then each one's content."""
+
+    path: bytes
+    executable: bool = False

@@ -1,0 +1,23 @@
+"""Versions and bounds that both ends of a connection rely on."""
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+RELEASE = "0.1.0"
+PROTOCOL = 1
+
+INLINE_PAYLOAD = 64 * KIB
+"""A payload up to this size travels in its message; a larger one is a file."""
+
+FRAME = 64 * MIB
+FRAME_MESSAGES = 256
+
+OUTPUT_HEAD = 8 * MIB
+OUTPUT_TAIL = 8 * MIB
+"""How much of the start and of the end of an attempt's output is kept."""
+
+SNAPSHOT = 64 * MIB
+SNAPSHOT_FILES = 20_000
+
+TAGS = 64
+INPUTS = 10_000
+"""How many jobs, and how many stored objects, one job may depend on."""

@@ -1,0 +1,204 @@
+"""Everything that crosses a coordinator's socket.
+
+A connection opens with a hello and a `Welcome`. A worker or client keeps each later message until
+the coordinator acknowledges it, which it does only after the commit, and sends it again on the next
+connection. So every one of them is safe to receive twice.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from moorage_protocol import limits
+from moorage_protocol.capabilities.needs import Needs
+from moorage_protocol.capabilities.report import Report
+from moorage_protocol.events import Offer, tag_of
+from moorage_protocol.record import Count, Name, Record
+from moorage_protocol.views import Chunk, Explanation, JobInfo, OutputPage, Status, WorkerInfo
+from moorage_protocol.work import Ending, Hold, Id, Outcome, Ref, Resident, Work
+
+Inline = Annotated[bytes, Meta(max_length=limits.INLINE_PAYLOAD)] | None
+"""A payload's bytes, or None if it is a file."""
+
+
+class Message(Record, frozen=True, tag=tag_of):
+    pass
+
+
+class Welcome(Message, frozen=True):
+    log: str
+    heartbeat_ms: int
+
+
+# From a worker
+
+
+class WorkerHello(Message, frozen=True):
+    """Sent again, on a new connection, whenever the report changes."""
+
+    log: Name
+    """The log that it last spoke to, if any."""
+    offer: Offer
+    report: Report
+    tickets: tuple[Count, ...]
+    """Its attempts: waiting, running, or ended and not yet acknowledged."""
+
+
+class Ended(Message, frozen=True):
+    job: Id
+    ticket: Count
+    ending: Ending
+    data: Inline = None
+
+
+class Output(Message, frozen=True):
+    job: Id
+    chunk: Chunk
+
+
+class Listening(Message, frozen=True):
+    job: Id
+    ticket: Count
+    port: Count
+
+
+class Memory(Message, frozen=True):
+    available: Count
+    residents: tuple[Resident, ...] = ()
+
+
+class Leaving(Message, frozen=True):
+    done: bool = False
+    """False: send no more work. True: all its endings have been reported."""
+
+
+# To a worker
+
+
+class Dependency(Record, frozen=True):
+    job: str
+    result: Ref | None
+    data: bytes | None
+
+
+class Dispatch(Message, frozen=True):
+    ticket: int
+    attempt: int
+    work: Work
+    hold: Hold
+    data: bytes | None
+    ahead: bool = False
+    """Queued behind short work: hand it back unless it starts soon."""
+    dependencies: tuple[Dependency, ...] = ()
+    port: int = 0
+    """The port that a service had before, to be used again if it is free."""
+
+
+class Stop(Message, frozen=True):
+    ticket: int
+
+
+# From a client
+
+
+class ClientHello(Message, frozen=True):
+    log: Name
+    user: Name
+
+
+class Define(Message, frozen=True):
+    """Precedes the first job that names these needs by their digest."""
+
+    needs: Needs
+
+
+class Submit(Message, frozen=True):
+    work: Work
+    data: Inline = None
+
+
+class Watch(Message, frozen=True):
+    jobs: tuple[Id, ...]
+
+
+class Cancel(Message, frozen=True):
+    """Cancels the jobs, and watches them."""
+
+    jobs: tuple[Id, ...]
+
+
+class GetStatus(Message, frozen=True):
+    pass
+
+
+class GetWorkers(Message, frozen=True):
+    pass
+
+
+class GetJob(Message, frozen=True):
+    job: Name
+    """An id, or its start or end."""
+
+
+class GetJobs(Message, frozen=True):
+    name: Name = ""
+    tags: tuple[Name, ...] = ()
+    states: tuple[Name, ...] = ()
+    user: Name = ""
+    limit: Count = 100
+    before: Count = 0
+    """Continues a listing: only jobs submitted before this sequence number."""
+
+
+class GetExplanation(Message, frozen=True):
+    job: Id | None = None
+    needs: Needs | None = None
+
+
+class GetOutput(Message, frozen=True):
+    job: Id
+    ticket: Count = 0
+    offset: Count = 0
+
+
+Question = GetStatus | GetWorkers | GetJob | GetJobs | GetExplanation | GetOutput
+
+
+class Ask(Message, frozen=True):
+    request: Count
+    question: Question
+
+
+# To a client
+
+
+class Problem(Record, frozen=True):
+    kind: Literal["unknown", "expired", "invalid"]
+    text: str
+
+
+class Finished(Message, frozen=True):
+    job: str
+    outcome: Outcome | None
+    """None if there is no such job, or it was not taken."""
+    data: bytes | None = None
+    explanation: Explanation | None = None
+    problem: Problem | None = None
+
+
+class Answer(Message, frozen=True):
+    request: int
+    problem: Problem | None = None
+    status: Status | None = None
+    workers: tuple[WorkerInfo, ...] = ()
+    jobs: tuple[JobInfo, ...] = ()
+    before: int = 0
+    """Where the listing of jobs continues, if it does."""
+    explanation: Explanation | None = None
+    output: OutputPage | None = None
+
+
+FromWorker = WorkerHello | Ended | Output | Listening | Memory | Leaving
+ToWorker = Welcome | Dispatch | Stop
+FromClient = ClientHello | Define | Submit | Watch | Cancel | Ask
+ToClient = Welcome | Finished | Answer

@@ -1,0 +1,159 @@
+"""Payloads: salted byte strings in parts, named by their digest.
+
+The bytes are a 16-byte salt, the number of parts, their lengths, and the parts. A long part starts
+at a multiple of 64, so that arrays can be mapped straight from a file.
+"""
+
+import contextlib
+import hashlib
+import mmap
+import os
+import struct
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from moorage_protocol import limits
+from moorage_protocol.errors import PayloadError
+from moorage_protocol.work import Ref
+
+Part = bytes | memoryview
+SALT = 16
+_ALIGNED_FROM = 1024
+_ERROR_HALF = 15_000
+
+
+def _pieces(parts: Sequence[Part], salt: bytes) -> tuple[list[Part], int]:
+    head = struct.pack(f"<{SALT}sQ{len(parts)}Q", salt, len(parts), *map(len, parts))
+    pieces: list[Part] = [head]
+    size = len(head)
+    for part in parts:
+        if len(part) >= _ALIGNED_FROM:
+            pieces.append(bytes(-size % 64))
+            size += -size % 64
+        pieces.append(part)
+        size += len(part)
+    return pieces, size
+
+
+def split(data: bytes | bytearray | mmap.mmap) -> list[memoryview]:
+    (count,) = struct.unpack_from("<Q", data, SALT)
+    view = memoryview(data)
+    at = SALT + 8 + 8 * count
+    parts = []
+    for size in struct.unpack_from(f"<{count}Q", data, SALT + 8):
+        if size >= _ALIGNED_FROM:
+            at += -at % 64
+        parts.append(view[at : at + size])
+        at += size
+    return parts
+
+
+def error_text(text: str) -> bytes:
+    """The first part of an error's payload, which is shown without unpickling anything."""
+    data = text.encode(errors="backslashreplace")
+    if len(data) > 2 * _ERROR_HALF:
+        return data[:_ERROR_HALF] + b"\n[...]\n" + data[-_ERROR_HALF:]
+    return data
+
+
+def is_file(ref: Ref) -> bool:
+    return ref.size > limits.INLINE_PAYLOAD
+
+
+class PayloadFiles:
+    """The folder of large payloads. Every process on the host reads and writes it directly."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, digest: str) -> Path:
+        if not digest.isalnum():
+            raise PayloadError(f"{digest!r} is not a digest")
+        return self.folder / digest
+
+    def store(self, parts: Sequence[Part], salt: bytes | None = None) -> tuple[Ref, bytes | None]:
+        """A small payload comes back as bytes, to be sent. A large one is on disk on return."""
+        pieces, size = _pieces(parts, salt or os.urandom(SALT))
+        if size <= limits.INLINE_PAYLOAD:
+            data = b"".join(pieces)
+            return Ref(hashlib.sha256(data).hexdigest(), size), data
+        return self._write(pieces, size), None
+
+    def store_file(self, parts: Sequence[Part], salt: bytes | None = None) -> Ref:
+        """Store as a file whatever the size, for a payload that many jobs share."""
+        return self._write(*_pieces(parts, salt or os.urandom(SALT)))
+
+    def _write(self, pieces: Sequence[Part], size: int) -> Ref:
+        draft = self.folder / f"draft-{os.urandom(8).hex()}"
+        digest = hashlib.sha256()
+        try:
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400), "wb") as file:
+                for piece in pieces:
+                    digest.update(piece)
+                    file.write(piece)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.rename(self.path(digest.hexdigest()))
+            sync_folder(self.folder)
+        except OSError as error:
+            raise PayloadError(f"cannot store {size} bytes in {self.folder}: {error}") from None
+        finally:
+            draft.unlink(missing_ok=True)
+        return Ref(digest.hexdigest(), size)
+
+    def has(self, ref: Ref) -> bool:
+        try:
+            return self.path(ref.digest).stat().st_size == ref.size
+        except (OSError, PayloadError):
+            return False
+
+    def touch(self, ref: Ref) -> bool:
+        """Mark a file as in use, which keeps it until a job holds it. False if it is gone."""
+        try:
+            os.utime(self.path(ref.digest))
+        except FileNotFoundError:
+            return False
+        return True
+
+    @contextlib.contextmanager
+    def _open(self, ref: Ref) -> Iterator[int]:
+        path = self.path(ref.digest)
+        try:
+            with path.open("rb") as file:
+                if os.fstat(file.fileno()).st_size != ref.size:
+                    raise PayloadError(f"the payload {path} is damaged: its size has changed")
+                yield file.fileno()
+        except OSError as error:
+            raise PayloadError(f"cannot read the payload {path}: {error.strerror}") from None
+
+    def map(self, ref: Ref) -> mmap.mmap:
+        """The file's bytes, unchecked. Writes go to private pages, never to the file."""
+        with self._open(ref) as descriptor:
+            return mmap.mmap(descriptor, ref.size, access=mmap.ACCESS_COPY)
+
+    def read(self, ref: Ref) -> mmap.mmap:
+        """A copy of the file's bytes that holds no descriptor and outlives the file."""
+        copy = mmap.mmap(-1, ref.size, flags=mmap.MAP_PRIVATE)
+        with self._open(ref) as descriptor, memoryview(copy) as view:
+            at = 0
+            while at < ref.size and (count := os.readv(descriptor, [view[at:]])):
+                at += count
+        return copy
+
+    def check(self, ref: Ref, data: bytes | mmap.mmap) -> None:
+        if hashlib.sha256(data).hexdigest() != ref.digest:
+            raise PayloadError(f"the payload {ref.digest} is damaged: its digest has changed")
+
+    def load(self, ref: Ref, data: bytes | None) -> list[memoryview]:
+        """A payload's parts, checked and writable, from `data` or else from its file."""
+        whole = self.read(ref) if data is None else data
+        self.check(ref, whole)
+        return split(bytearray(whole) if isinstance(whole, bytes) else whole)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

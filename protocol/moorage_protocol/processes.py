@@ -1,0 +1,88 @@
+"""How a coordinator or a worker is started as a process, and how it says that it cannot run."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+
+from moorage_protocol.errors import Error
+from moorage_protocol.record import Pairs, Record
+
+CANNOT_RUN = 3
+"""The exit status of a supervised process that it is no use starting again."""
+
+
+class Terms(Record, frozen=True):
+    """Durations are in seconds."""
+
+    lease: float = 60.0
+    retention: float = 7 * 86400.0
+    expect: int = 0
+    """Clients are kept waiting, for a while, until this many workers have joined."""
+
+
+class Plan(Record, frozen=True):
+    dir: str
+    parent: int | None = None
+    """The supervisor's pid. The process stops when that is gone."""
+    quiet: bool = False
+
+
+class CoordinatorPlan(Plan, frozen=True):
+    terms: Terms = Terms()
+
+
+class WorkerPlan(Plan, frozen=True):
+    gpu: str = ""
+    """A UUID. Without one, it is a CPU worker."""
+    label: str = "cpu"
+    simulate: str = ""
+    name: str = ""
+    labels: Pairs = ()
+    memory_limit: int = 0
+    parts: int = 1
+    """Without a limit, it takes this fraction of the device's memory."""
+    grace: float = 5.0
+
+
+class Finding(Record, frozen=True, omit_defaults=False):
+    """One line of `moorage doctor`."""
+
+    check: str
+    ok: bool
+    detail: str
+
+
+P = TypeVar("P", bound=Plan)
+
+
+def command(module: str, plan: Plan | None = None) -> list[str]:
+    # -P: a file in the current directory must not stand in for a module of ours.
+    arguments = [msgspec.json.encode(plan).decode()] if plan else []
+    return [sys.executable, "-P", "-m", module, *arguments]
+
+
+def start_logging(quiet: bool) -> None:
+    logging.basicConfig(format="%(asctime)s moorage: %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("moorage").setLevel(logging.WARNING if quiet else logging.INFO)
+
+
+def first_error(error: BaseException) -> BaseException:
+    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def run_plan(kind: type[P], main: Callable[[P], None]) -> None:
+    """Run `main` on the plan in the arguments. A supervisor reads why it failed from stdout."""
+    plan = msgspec.json.decode(os.fsencode(sys.argv[1]), type=kind)
+    start_logging(plan.quiet)
+    try:
+        main(plan)
+    except* Error as errors:
+        if plan.parent:
+            print(first_error(errors))
+        else:
+            print(f"moorage: {first_error(errors)}", file=sys.stderr)
+        sys.exit(CANNOT_RUN if plan.parent else 1)

@@ -1,0 +1,66 @@
+"""Explanations and endings, in words."""
+
+from moorage_protocol.units import show_seconds
+from moorage_protocol.views import AttemptInfo, Explanation
+from moorage_protocol.work import Ending
+
+_ENDINGS = {
+    "succeeded": "succeeded",
+    "raised": "raised an exception",
+    "exited": "exited",
+    "unstartable": "could not start",
+    "timed_out": "timed out",
+    "device_fault": "faulted the device",
+    "stopped": "was stopped",
+    "crashed": "lost its runner",
+    "lost": "lost its worker",
+    "returned": "was handed back",
+}
+_RULES = {
+    "idle": "the first idle worker that can run it",
+    "best_fit": "the worker whose free memory fits it best",
+    "resident": "the worker that has its resident object",
+    "host": "a host with CPUs to spare; it holds no device",
+    "ahead": "queued behind short jobs on the least loaded worker",
+}
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def model_text(model: str, simulated: bool) -> str:
+    return f"{model} (simulated)" if simulated else model
+
+
+def ending_text(ending: Ending) -> str:
+    return _ENDINGS[ending.status] + (f": {ending.detail}" if ending.detail else "")
+
+
+def _attempt_lines(attempt: AttemptInfo) -> list[str]:
+    device = model_text(attempt.model, attempt.simulated)
+    lines = [
+        f"attempt {attempt.number} on {attempt.worker}, {device} (event {attempt.ticket})",
+        f"  chosen as {_RULES[attempt.rule]}",
+    ]
+    if ending := attempt.ending:
+        took = f" ({show_seconds(ending.micros / 1e6)})" if ending.micros else ""
+        lines.append(f"  {ending_text(ending)}{took}")
+    return lines
+
+
+def explanation_text(explanation: Explanation) -> str:
+    lines = [explanation.summary]
+    labels = [f"{c.workers} x {model_text(c.model, c.simulated)}" for c in explanation.classes]
+    width = max(map(len, labels), default=0)
+    for label, verdict in zip(labels, explanation.classes, strict=True):
+        for index, miss in enumerate(verdict.misses or ("meets every need",)):
+            lines.append(f"  {'' if index else label:{width}}  {miss}")
+    lines += explanation.reasons
+    if explanation.attempts:
+        lines.append(f"needs: {explanation.needs}")
+    for attempt in explanation.attempts:
+        lines += _attempt_lines(attempt)
+    if explanation.error:
+        lines.append(explanation.error.rstrip())
+    return "\n".join(lines)

@@ -1,0 +1,183 @@
+"""The SDK for trio and asyncio programs. Whatever waits or touches the disk is a coroutine.
+
+    async with moorage.aio.local() as client:
+        job = await client.submit(pow, 2, 10)
+        print(await job.result())
+
+Cancelling a task that waits for a job leaves the job running; `job.cancel()` stops it.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar, Unpack
+
+import sniffio
+
+from moorage.client import client as blocking_client
+from moorage.client import entry
+from moorage.client import job as blocking_job
+from moorage.client.objects import ObjectRef
+from moorage.client.options import Given
+from moorage_protocol.capabilities.needs import Needs
+from moorage_protocol.codec import Pointer
+from moorage_protocol.views import Explanation, JobInfo, Status, WorkerInfo
+
+T = TypeVar("T")
+_END: Any = object()
+
+
+async def _in_thread(call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    bound = functools.partial(call, *args, **kwargs)
+    if sniffio.current_async_library() == "trio":
+        import trio
+
+        return await trio.to_thread.run_sync(bound, abandon_on_cancel=True)
+    import asyncio
+
+    return await asyncio.to_thread(bound)
+
+
+async def _completion(future: Future[Any], timeout: float | None) -> None:
+    """Wait without taking a thread, so that any number of tasks can."""
+
+    def on_done(schedule: Callable[[Callable[[], None]], object], wake: Callable[[], None]) -> None:
+        def call(_: object) -> None:
+            with contextlib.suppress(RuntimeError):  # The event loop has ended.
+                schedule(wake)
+
+        Future.add_done_callback(future, call)
+
+    if sniffio.current_async_library() == "trio":
+        import trio
+
+        done = trio.Event()
+        on_done(trio.lowlevel.current_trio_token().run_sync_soon, done.set)
+        with trio.move_on_after(float("inf") if timeout is None else max(timeout, 0)):
+            await done.wait()
+    else:
+        import asyncio
+
+        event = asyncio.Event()
+        on_done(asyncio.get_running_loop().call_soon_threadsafe, event.set)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(event.wait(), timeout)
+    if not future.done():
+        raise TimeoutError
+
+
+async def _iterate(items: Iterator[T]) -> AsyncIterator[T]:
+    while (item := await _in_thread(next, items, _END)) is not _END:
+        yield item
+
+
+class Job(Pointer, Generic[T]):
+    """See `moorage.Job`, which `blocking` is."""
+
+    def __init__(self, job: blocking_job.Job[T]) -> None:
+        self.blocking, self.id, self.name = job, job.id, job.name
+        self.done, self.cancelled = job.done, job.cancelled
+
+    def target(self) -> str:
+        return self.id
+
+    async def accepted(self, timeout: float | None = None) -> bool:
+        return await _in_thread(self.blocking.accepted, timeout)
+
+    async def result(self, timeout: float | None = None) -> T:
+        if (failure := await self.exception(timeout)) is not None:
+            raise failure
+        return await _in_thread(self.blocking.result)
+
+    async def exception(self, timeout: float | None = None) -> BaseException | None:
+        await _completion(self.blocking, timeout)
+        return self.blocking.exception()
+
+    async def cancel(self) -> bool:
+        return await _in_thread(self.blocking.cancel)
+
+    async def info(self) -> JobInfo:
+        return await _in_thread(self.blocking.info)
+
+    async def explain(self) -> Explanation:
+        return await _in_thread(self.blocking.explain)
+
+    async def logs(self) -> str:
+        return await _in_thread(lambda: self.blocking.logs())
+
+    def follow(self) -> AsyncIterator[str]:
+        """Its output, piece by piece, until it ends."""
+        return _iterate(self.blocking.logs(follow=True))
+
+    def __repr__(self) -> str:
+        return repr(self.blocking)
+
+
+class Client:
+    """See `moorage.Client`, which `blocking` is."""
+
+    def __init__(self, client: blocking_client.Client) -> None:
+        self.blocking, self.dir = client, client.dir
+
+    def options(self, **given: Unpack[Given]) -> "Client":
+        return Client(self.blocking.options(**given))
+
+    async def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Job[T]:
+        return Job(await _in_thread(self.blocking.submit, fn, *args, **kwargs))
+
+    async def run(self, command: Sequence[str | os.PathLike[str]]) -> Job[int]:
+        return Job(await _in_thread(self.blocking.run, command))
+
+    async def map(
+        self, fn: Callable[..., T], *iterables: Iterable[Any], **how: Any
+    ) -> AsyncIterator[T]:
+        async for value in _iterate(await _in_thread(self.blocking.map, fn, *iterables, **how)):
+            yield value
+
+    async def put(self, value: object) -> ObjectRef:
+        return await _in_thread(self.blocking.put, value)
+
+    async def job(self, job_id: str) -> Job[Any]:
+        return Job(await _in_thread(self.blocking.job, job_id))
+
+    async def jobs(self, **filters: Any) -> list[JobInfo]:
+        return await _in_thread(self.blocking.jobs, **filters)
+
+    async def cancel(self, jobs: Iterable[Job[Any] | JobInfo | str]) -> list[Job[Any]]:
+        plain = [job.blocking if isinstance(job, Job) else job for job in jobs]
+        return [Job(job) for job in await _in_thread(self.blocking.cancel, plain)]
+
+    async def explain(self, needs: Needs | str | None = None) -> Explanation:
+        return await _in_thread(self.blocking.explain, needs)
+
+    async def workers(self) -> list[WorkerInfo]:
+        return await _in_thread(self.blocking.workers)
+
+    async def status(self) -> Status:
+        return await _in_thread(self.blocking.status)
+
+
+@contextlib.asynccontextmanager
+async def _opened(start: Callable[[], blocking_client.Client]) -> AsyncIterator[Client]:
+    client = await _in_thread(start)
+    try:
+        try:
+            yield Client(client)
+        except Exception as error:
+            await _in_thread(client.__exit__, type(error))
+            raise
+        await _in_thread(client.close)
+    finally:
+        client.__exit__(BaseException)  # After a cancellation nothing more can be awaited.
+
+
+def connect(*args: Any, **kwargs: Any) -> contextlib.AbstractAsyncContextManager[Client]:
+    """As `moorage.connect`, for `async with`."""
+    return _opened(functools.partial(entry.connect, *args, **kwargs))
+
+
+def local(*args: Any, **kwargs: Any) -> contextlib.AbstractAsyncContextManager[Client]:
+    """As `moorage.local`, for `async with`."""
+    return _opened(functools.partial(entry.local, *args, **kwargs))

@@ -1,0 +1,50 @@
+"""The `moorage` command. Exit status: 0 fine, 1 the check or job failed, 2 wrong usage."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from moorage.cli import audit, daemons, jobs, reports
+from moorage_protocol.errors import Error, InvalidValue
+from moorage_protocol.limits import RELEASE
+from moorage_protocol.processes import first_error
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+_command: Callable[..., None]
+for _command in (daemons.up, daemons.coordinator, daemons.worker, daemons.doctor):
+    app.command()(_command)
+app.command(context_settings={"allow_interspersed_args": False})(jobs.run)
+for _command in (reports.status, reports.workers, reports.jobs, reports.explain):
+    app.command()(_command)
+for _command in (jobs.logs, jobs.wait, jobs.cancel, audit.events):
+    app.command()(_command)
+_audit = typer.Typer(no_args_is_help=True, help="Check a log offline.", rich_markup_mode=None)
+_audit.command()(audit.verify)
+app.add_typer(_audit, name="audit")
+
+
+@app.callback(invoke_without_command=True)
+def _moorage(version: Annotated[bool, typer.Option("--version")] = False) -> None:
+    """Run work on a pool of GPUs, and prove why it ran where it did."""
+    if version:
+        print(f"moorage {RELEASE}")
+        raise typer.Exit
+
+
+def main() -> None:
+    try:
+        app(prog_name="moorage")
+    except* Error as errors:
+        error = first_error(errors)
+        print(f"moorage: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InvalidValue) else 1)
+    except* BrokenPipeError:  # As under `| head`.
+        os._exit(1)

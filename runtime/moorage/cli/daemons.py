@@ -1,0 +1,193 @@
+"""Commands that run a cluster, and the one that checks whether this host can."""
+
+import logging
+import os
+import platform
+import signal
+import subprocess
+import sys
+import time
+from typing import Annotated
+
+import msgspec
+import typer
+
+from moorage import settings
+from moorage.cli.flags import Config, Connect, Dir, Json, Option
+from moorage.cli.printing import print_json
+from moorage.client.entry import STARTING, open_connection
+from moorage.supervisor import WORKER, Supervisor, plan_workers
+from moorage_protocol.errors import Error, InvalidValue
+from moorage_protocol.home import Home, lock_owner, refuse_second_coordinator
+from moorage_protocol.limits import RELEASE
+from moorage_protocol.processes import Finding, Terms, command, start_logging
+
+log = logging.getLogger("moorage")
+
+Workers = Annotated[
+    int | None, Option(help="How many. Default: one per GPU, else one for the CPU.")
+]
+Simulate = Annotated[
+    str | None, Option(metavar="GPUS", help="CPU workers that wear GPUs' profiles: t4,2xh100.")
+]
+Cpu = Annotated[bool, Option("--cpu", help="Start CPU workers even where there are GPUs.")]
+Labels = Annotated[list[str] | None, Option("--label", metavar="KEY=VALUE", help="For needs.")]
+MemoryLimit = Annotated[str | None, Option(metavar="SIZE", help="Device memory for each worker.")]
+Grace = Annotated[str | None, Option(metavar="TIME", help="From SIGTERM to SIGKILL. Default: 5s.")]
+Lease = Annotated[
+    str | None, Option(metavar="TIME", help="A worker this long silent is lost. Default: 60s.")
+]
+Retention = Annotated[
+    str | None, Option(metavar="TIME", help="How long results and output stay. Default: 7d.")
+]
+
+
+class _Stop(Exception):
+    pass
+
+
+def _supervise(chosen: settings.Settings, coordinator: bool) -> None:
+    """Until a signal comes, or there is nothing left to supervise."""
+    start_logging(quiet=False)
+    reasons: list[object] = []
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda number, _: reasons.append(number))
+    supervisor = Supervisor(chosen, coordinator=coordinator, quiet=False)
+    supervisor.on_over = reasons.append
+
+    def check() -> None:
+        supervisor.check()
+        if reasons:
+            raise _Stop
+
+    try:
+        if coordinator:
+            open_connection(chosen.home, STARTING, check).close()
+            log.info("ready in %s. Ctrl-C stops it.", chosen.home.path)
+        supervisor.started = True
+        while not reasons:
+            time.sleep(0.05)
+        if isinstance(reasons[0], str) and supervisor.problem:
+            raise typer.Exit(1)
+    except _Stop:
+        pass
+    finally:
+        supervisor.stop()
+
+
+def up(
+    dir: Dir = None,
+    workers: Workers = None,
+    simulate: Simulate = None,
+    cpu: Cpu = False,
+    label: Labels = None,
+    memory_limit: MemoryLimit = None,
+    grace: Grace = None,
+    lease: Lease = None,
+    retention: Retention = None,
+    connect: Connect = None,
+    config: Config = None,
+) -> None:
+    """Run a coordinator and this host's workers, in the foreground."""
+    chosen = settings.load(
+        config,
+        dir=dir,
+        connect=connect,
+        workers=workers,
+        simulate=simulate,
+        cpu=cpu or None,
+        labels=label,
+        memory_limit=memory_limit,
+        grace=grace,
+        lease=lease,
+        retention=retention,
+    )
+    chosen.home.prepare()
+    refuse_second_coordinator(chosen.home)
+    _supervise(chosen, coordinator=True)
+
+
+def coordinator(
+    dir: Dir = None,
+    lease: Lease = None,
+    retention: Retention = None,
+    rebuild: Annotated[
+        bool, Option("--rebuild", help="First derive the snapshot and the index from the log.")
+    ] = False,
+    connect: Connect = None,
+    config: Config = None,
+) -> None:
+    """Run a coordinator alone."""
+    from moorage.coordinator.daemon import serve
+
+    chosen = settings.load(config, dir=dir, connect=connect, lease=lease, retention=retention)
+    start_logging(quiet=False)
+    serve(chosen.home, Terms(chosen.lease, chosen.retention), rebuild=rebuild)
+
+
+def worker(
+    dir: Dir = None,
+    workers: Workers = None,
+    simulate: Simulate = None,
+    cpu: Cpu = False,
+    name: Annotated[str | None, Option(help="Default: the host's and the device's.")] = None,
+    label: Labels = None,
+    memory_limit: MemoryLimit = None,
+    grace: Grace = None,
+    connect: Connect = None,
+    config: Config = None,
+) -> None:
+    """Run a worker for each visible GPU, or else one for the CPU."""
+    chosen = settings.load(
+        config,
+        dir=dir,
+        connect=connect,
+        workers=workers,
+        simulate=simulate,
+        cpu=cpu or None,
+        worker_name=name,
+        labels=label,
+        memory_limit=memory_limit,
+        grace=grace,
+    )
+    plans = plan_workers(chosen, parent=None, quiet=False)
+    if not plans:
+        raise InvalidValue("workers: 0 leaves nothing to run")
+    if len(plans) == 1:
+        os.execv(sys.executable, command(WORKER, plans[0]))
+    _supervise(chosen, coordinator=False)
+
+
+def _directory(home: Home) -> Finding:
+    try:
+        pid = lock_owner(home.coordinator_lock)
+    except OSError as error:
+        return Finding("directory", False, f"{home.path}: {error.strerror}. Use one of your own.")
+    nearest = next(path for path in (home.path, *home.path.parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        return Finding("directory", False, f"{nearest} is not a writable directory. Set --dir.")
+    running = "no coordinator is running" if pid is None else f"the coordinator has pid {pid}"
+    return Finding("directory", True, f"{home.path}; {running}")
+
+
+def doctor(
+    dir: Dir = None, json: Json = False, connect: Connect = None, config: Config = None
+) -> None:
+    """Check that workers can run here, and say what to install if not."""
+    home = settings.load(config, dir=dir, connect=connect).home
+    done = subprocess.run(command("moorage_workers.doctor"), capture_output=True, check=False)
+    if done.returncode:
+        raise Error(f"the workers' checks could not run:\n{done.stderr.decode(errors='replace')}")
+    findings = [
+        Finding("moorage", True, f"{RELEASE} on Python {platform.python_version()}"),
+        _directory(home),
+        *msgspec.json.decode(done.stdout, type=list[Finding]),
+    ]
+    ok = all(finding.ok for finding in findings)
+    if json:
+        print_json({"ok": ok, "findings": findings})
+    else:
+        for finding in findings:
+            print(f"{'ok  ' if finding.ok else 'FAIL'} {finding.check:10} {finding.detail}")
+    raise typer.Exit(0 if ok else 1)

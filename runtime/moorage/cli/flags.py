@@ -1,0 +1,45 @@
+"""The flags that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+from moorage import settings
+from moorage.client.client import Client
+from moorage.client.entry import open_connection
+from moorage.client.lifetime import Lifetime
+from moorage_protocol.capabilities.needs import Needs
+
+Option = typer.Option
+Dir = Annotated[str | None, Option("--dir", metavar="DIR", help="The state directory.")]
+Connect = Annotated[
+    str | None, Option("--connect", metavar="ADDRESS", help="The coordinator's state directory.")
+]
+Config = Annotated[str | None, Option("--config", metavar="FILE", help="A TOML file of settings.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+JobId = Annotated[str, typer.Argument(metavar="ID", help="A job's id, or its start or end.")]
+NeedsText = Annotated[
+    list[str] | None, Option("--needs", metavar="NEEDS", help="As in bf16,memory=20GiB.")
+]
+NameFilter = Annotated[str | None, Option("--name", help="Only jobs with this name.")]
+TagFilter = Annotated[list[str] | None, Option("--tag", help="Only jobs with each such tag.")]
+StateFilter = Annotated[list[str] | None, Option("--state", help="Only jobs in such a state.")]
+UserFilter = Annotated[str | None, Option("--user", help="Only jobs that this user submitted.")]
+
+_PATIENCE = 3.0
+
+
+def needs_of(needs: list[str] | None) -> Needs:
+    return Needs.parse(",".join(needs or ()))
+
+
+def states_of(state: list[str] | None) -> list[str]:
+    return [word for words in state or () for word in words.split(",")]
+
+
+def client_for(
+    dir: str | None, connect: str | None, config: str | None, tenant: str | None = None
+) -> Client:
+    chosen = settings.load(config, dir=dir, connect=connect, tenant=tenant)
+    connection = open_connection(chosen.home, _PATIENCE)
+    return Client(connection, Lifetime(connection, None, temporary=False), chosen.tenant)

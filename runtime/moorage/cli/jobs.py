@@ -1,0 +1,206 @@
+"""Commands that start, follow and stop jobs."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from concurrent.futures import wait as wait_for
+from typing import Annotated, Any
+
+import typer
+
+from moorage.cli import flags
+from moorage.cli.flags import Config, Connect, Dir, Json, Option, client_for
+from moorage.cli.printing import plain, print_json, print_json_line
+from moorage.client import output
+from moorage.client.client import Client
+from moorage.client.job import Job
+from moorage.errors import CommandFailed
+from moorage_protocol.errors import InvalidValue
+from moorage_protocol.units import parse_seconds
+from moorage_protocol.views import JOB_STATES
+
+JobIds = Annotated[list[str] | None, typer.Argument(metavar="[ID]...")]
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # After a hang-up there is no terminal.
+        print(f"moorage: {plain(text)}", file=sys.stderr)
+
+
+def _copy_output(job: Job[Any], follow: bool) -> None:
+    for stream, data in job._output(follow):
+        target = (sys.stdout if stream == 1 else sys.stderr).buffer
+        target.write(data)
+        target.flush()
+
+
+def _variables(items: list[str] | None) -> dict[str, str]:
+    env = {}
+    for item in items or ():
+        name, sign, value = item.partition("=")
+        if not sign and name not in os.environ:
+            raise InvalidValue(f"--env {name}: that variable is not set here. Write {name}=VALUE.")
+        env[name] = value if sign else os.environ[name]
+    return env
+
+
+def _attend(client: Client, job: Job[int]) -> int:
+    """Show a command's output until it ends, and return its status as a shell would."""
+    signals: list[int] = []
+
+    def stop(number: int, _: object) -> None:
+        if signals:
+            _say(f"not waiting for job {job.id} to stop")
+            os._exit(128 + number)
+        signals.append(number)
+        _say(f"cancelling job {job.id}")
+        # The code that this interrupts may hold the client's locks.
+        threading.Thread(target=client._request_cancel, args=([job],)).start()
+
+    def detach(number: int, _: object) -> None:
+        _say(f"detached; job {job.id} goes on")
+        raise SystemExit(128 + number)
+
+    signal.signal(signal.SIGINT, stop)
+    signal.signal(signal.SIGTERM, stop)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, detach)
+    if job.accepted() and job.info().state in ("queued", "blocked"):
+        _say(str(job.explain()))
+    if job.accepted():
+        _copy_output(job, follow=True)
+    wait_for([job])
+    if job.cancelled():
+        _say(f"job {job.id} was cancelled")
+        return 128 + signals[0] if signals else 1
+    if isinstance(failure := job.exception(), CommandFailed):
+        if failure.returncode > 0:
+            return failure.returncode
+        _say(str(failure))
+        return 128 - failure.returncode
+    return job.result()
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    needs: flags.NeedsText = None,
+    detach: Annotated[bool, Option("--detach", "-d", help="Print the id and return.")] = False,
+    name: Annotated[str | None, Option(help="To find it by.")] = None,
+    tag: Annotated[list[str] | None, Option(help="To find it by.")] = None,
+    after: Annotated[list[str] | None, Option(metavar="ID", help="Once that job succeeds.")] = None,
+    code: Annotated[list[str] | None, Option(metavar="PATH", help="Code to send along.")] = None,
+    restart: Annotated[str | None, Option(metavar="always", help="Keep it running.")] = None,
+    retries: Annotated[int | None, Option(help="After losing its worker. Default: 0.")] = None,
+    timeout: Annotated[str | None, Option(metavar="TIME", help="For each attempt.")] = None,
+    priority: Annotated[int, Option(help="Higher goes first.")] = 0,
+    key: Annotated[str | None, Option(help="The same key names the same job.")] = None,
+    wait: Annotated[bool, Option("--wait", help="Wait for a capable worker to join.")] = False,
+    cwd: Annotated[str | None, Option(metavar="DIR", help="Default: this directory.")] = None,
+    env: Annotated[list[str] | None, Option(metavar="NAME[=VALUE]", help="A variable.")] = None,
+    python: Annotated[str | None, Option(metavar="PATH", help="What `python` means.")] = None,
+    tenant: Annotated[str | None, Option(help="Whose job it is.")] = None,
+    dir: Dir = None,
+    json: Annotated[bool, Option("--json", help="With --detach, print the job as JSON.")] = False,
+    connect: Connect = None,
+    config: Config = None,
+) -> None:
+    """Run a command on a worker. Ctrl-C cancels it; a hang-up leaves it running."""
+    wanted = flags.needs_of(needs)
+    if json and not detach:
+        raise InvalidValue("--json goes with --detach; otherwise the output is the command's own")
+    with client_for(dir, connect, config, tenant) as client:
+        job = client.options(
+            needs=wanted,
+            name=name,
+            tags=tag,
+            after=[client.job(other) for other in after or ()],
+            code=code,
+            restart=restart,  # type: ignore[arg-type]
+            retries=retries,
+            timeout=timeout,
+            priority=priority,
+            key=key,
+            wait=wait,
+            cwd=cwd,
+            env=_variables(env),
+            python=python,
+        ).run(command)
+        if not detach:
+            raise typer.Exit(_attend(client, job))
+        if not job.accepted():
+            job.result()
+        print_json(job.info()) if json else print(job.id)
+
+
+def logs(
+    job: flags.JobId,
+    follow: Annotated[bool, Option("--follow", "-f", help="Until the job ends.")] = False,
+    dir: Dir = None,
+    json: Annotated[bool, Option("--json", help="An object a line: stream and text.")] = False,
+    connect: Connect = None,
+    config: Config = None,
+) -> None:
+    """Print a job's output."""
+    with client_for(dir, connect, config) as client:
+        if not json:
+            _copy_output(client.job(job), follow)
+            return
+        for stream, text in output.decoded(client.job(job)._output(follow)):
+            print_json_line({"stream": "stdout" if stream == 1 else "stderr", "text": text})
+            sys.stdout.flush()
+
+
+def wait(
+    jobs: Annotated[list[str], typer.Argument(metavar="ID...")],
+    timeout: Annotated[str | None, Option(metavar="TIME", help="Give up after this.")] = None,
+    dir: Dir = None,
+    json: Json = False,
+    connect: Connect = None,
+    config: Config = None,
+) -> None:
+    """Wait for jobs to finish. The status is 0 if all of them succeeded."""
+    seconds = None if timeout is None else parse_seconds(timeout, "--timeout")
+    with client_for(dir, connect, config) as client:
+        found = [client.job(job) for job in jobs]
+        wait_for(found, seconds)
+        explanations = [job.explain() for job in found]
+    infos = [explanation.job for explanation in explanations if explanation.job]
+    if json:
+        print_json(infos[0] if len(infos) == 1 else infos)
+    else:
+        print(*(plain(explanation.summary) for explanation in explanations), sep="\n")
+    raise typer.Exit(0 if all(info.state == "succeeded" for info in infos) else 1)
+
+
+def cancel(
+    jobs: JobIds = None,
+    name: flags.NameFilter = None,
+    tag: flags.TagFilter = None,
+    state: flags.StateFilter = None,
+    user: flags.UserFilter = None,
+    dir: Dir = None,
+    json: Json = False,
+    connect: Connect = None,
+    config: Config = None,
+) -> None:
+    """Cancel jobs by id, or all unfinished ones that match the filters."""
+    if bool(jobs) == bool(name or tag or state or user):
+        raise InvalidValue("give either ids, or some of --name, --tag, --state and --user")
+    with client_for(dir, connect, config) as client:
+        if jobs:
+            infos = [client.job(job).info() for job in jobs]
+        else:
+            states = flags.states_of(state) or JOB_STATES
+            infos = client.jobs(name=name, tags=tag, state=states, user=user)
+            infos = [info for info in infos if info.finished is None]
+        cancelled = [job.id for job in client.cancel(infos)]
+    late = sorted({info.id for info in infos}.difference(cancelled))
+    if json:
+        print_json({"cancelled": cancelled, "finished_first": late})
+    else:
+        lines = [f"cancelled {job}" for job in cancelled]
+        lines += [f"job {job} had already finished" for job in late]
+        print(*lines or ["no unfinished job matches"], sep="\n")
+    raise typer.Exit(1 if jobs and late else 0)

@@ -1,0 +1,117 @@
+"""Commands that show how things stand."""
+
+from typing import Annotated
+
+import msgspec
+import typer
+
+from moorage.cli import flags
+from moorage.cli.flags import Config, Connect, Dir, Json, Option, client_for
+from moorage.cli.printing import plain, print_json, print_table, utc
+from moorage_protocol.errors import InvalidValue
+from moorage_protocol.units import show_bytes
+from moorage_protocol.wording import model_text
+
+_TABLE_ROWS = 50
+
+
+def status(
+    dir: Dir = None, json: Json = False, connect: Connect = None, config: Config = None
+) -> None:
+    """Show the coordinator, and count its workers and jobs."""
+    with client_for(dir, connect, config) as client:
+        now = client.status()
+    if json:
+        print_json(now)
+        return
+    simulated = f" ({now.simulated_workers} simulated)" if now.simulated_workers else ""
+    counts = ", ".join(f"{count} {state}" for state, count in now.jobs.items() if count)
+    print(f"coordinator  {now.release}, pid {now.pid}, in {client.dir}")
+    print(f"log          {now.log}, epoch {now.epoch}, {now.events} events")
+    print(f"workers      {now.workers}{simulated}")
+    print(f"jobs         {counts or 'none'}")
+
+
+def workers(
+    dir: Dir = None, json: Json = False, connect: Connect = None, config: Config = None
+) -> None:
+    """List the workers. With --json, each one's whole report."""
+    with client_for(dir, connect, config) as client:
+        found = client.workers()
+    if json:
+        print_json(found)
+        return
+    rows = (
+        (
+            worker.id,
+            worker.state,
+            model_text(worker.model, worker.simulated),
+            show_bytes(worker.memory),
+            show_bytes(max(worker.available - worker.reserved, 0)),
+            len(worker.jobs),
+            ", ".join(resident.key for resident in worker.residents),
+            ", ".join("=".join(filter(None, label)) for label in worker.report.labels),
+        )
+        for worker in found
+    )
+    print_table(("WORKER", "STATE", "DEVICE", "MEMORY", "FREE", "JOBS", "RESIDENT", "LABELS"), rows)
+
+
+def jobs(
+    name: flags.NameFilter = None,
+    tag: flags.TagFilter = None,
+    state: flags.StateFilter = None,
+    user: flags.UserFilter = None,
+    limit: Annotated[int | None, Option(help="Default: 50, or with --json, all.")] = None,
+    dir: Dir = None,
+    json: Json = False,
+    connect: Connect = None,
+    config: Config = None,
+) -> None:
+    """List jobs, the newest first."""
+    most = _TABLE_ROWS + 1 if limit is None and not json else limit
+    with client_for(dir, connect, config) as client:
+        found = client.jobs(
+            name=name, tags=tag, state=flags.states_of(state), user=user, limit=most
+        )
+    if json:
+        print_json(found)
+        return
+    shown = found[: _TABLE_ROWS if limit is None else limit]
+    rows = (
+        (
+            job.id,
+            job.name,
+            job.state,
+            job.user,
+            utc(job.submitted)[:19] + "Z",
+            job.worker and model_text(job.worker, job.simulated),
+            ",".join(job.tags),
+            job.address or job.cause,
+        )
+        for job in shown
+    )
+    print_table(("JOB", "NAME", "STATE", "USER", "SUBMITTED", "WORKER", "TAGS", "NOTE"), rows)
+    if len(found) > len(shown):
+        print("There are older ones: raise --limit, or filter.")
+
+
+def explain(
+    job: Annotated[str | None, typer.Argument(metavar="[ID]")] = None,
+    needs: flags.NeedsText = None,
+    dir: Dir = None,
+    json: Json = False,
+    connect: Connect = None,
+    config: Config = None,
+) -> None:
+    """Say why a job waits, ran where it did, or cannot run. With --needs, make a dry run."""
+    if (job is None) == (needs is None):
+        raise InvalidValue("give a job's id, or --needs for a dry run")
+    wanted = flags.needs_of(needs)
+    with client_for(dir, connect, config) as client:
+        found = client.explain(wanted) if job is None else client.job(job).explain()
+    if json:
+        print_json(msgspec.structs.asdict(found) | {"text": str(found)})
+    else:
+        print(plain(str(found)))
+    raise typer.Exit(0 if job or found.satisfiable else 1)

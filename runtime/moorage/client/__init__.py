@@ -1,0 +1,1 @@
+"""The SDK: submitting work, and getting its results."""

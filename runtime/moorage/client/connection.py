@@ -1,0 +1,171 @@
+"""A client's socket, and the one thread that uses it."""
+
+import contextlib
+import os
+import pwd
+import select
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import zmq
+
+from moorage.client.exchange import Exchange, Watcher
+from moorage.errors import ClientClosed, ResultExpired, UnknownJob
+from moorage_protocol import frames, sockets
+from moorage_protocol import messages as m
+from moorage_protocol.errors import Error, InvalidValue
+from moorage_protocol.home import Home
+from moorage_protocol.ids import new_id
+from moorage_protocol.payloads import PayloadFiles
+from moorage_protocol.sockets import NOBLOCK, Socket, has_input
+
+_PROBLEMS = {"unknown": UnknownJob, "expired": ResultExpired, "invalid": InvalidValue}
+
+
+def error_of(problem: m.Problem) -> Error:
+    return _PROBLEMS[problem.kind](problem.text)
+
+
+def current_user() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return f"uid-{os.getuid()}"
+
+
+class Connection:
+    def __init__(self, home: Home) -> None:
+        self.home = home
+        self.files = PayloadFiles(home.payloads)
+        self.user = current_user()
+        self.exchange = Exchange(self.user)
+        """Only the connection's thread may change this; others go through `post`."""
+        self.callbacks = ThreadPoolExecutor(1, "moorage-callbacks")
+        self.failure: Error | None = None
+        """Why the connection has ended."""
+        self._changed = threading.Condition()
+        self._posting = threading.Lock()
+        self._posted: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
+        self._asked: set[Future[m.Answer]] = set()
+        self._rung = False
+        self._pid = os.getpid()
+        address = home.address
+        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._thread = threading.Thread(
+            target=self._run, args=(address,), name="moorage-client", daemon=True
+        )
+        self._thread.start()
+
+    @property
+    def is_inherited(self) -> bool:
+        return os.getpid() != self._pid
+
+    def post(self, action: Callable[..., None], *args: Any) -> None:
+        """Have the connection's thread call `action`."""
+        if self.is_inherited:
+            raise ClientClosed("a client does not survive a fork. Call moorage.connect() again.")
+        with self._posting:
+            if self.failure:
+                raise type(self.failure)(*self.failure.args)
+            self._posted.append((action, args))
+            if not self._rung:
+                self._rung = True
+                os.eventfd_write(self._bell, 1)
+
+    def ask(self, question: m.Question, timeout: float | None = None) -> m.Answer:
+        """Waits through a restart of the coordinator."""
+        future: Future[m.Answer] = Future()
+        self.post(self._ask, question, future)
+        if (answer := future.result(timeout)).problem:
+            raise error_of(answer.problem)
+        return answer
+
+    def _ask(self, question: m.Question, future: Future[m.Answer]) -> None:
+        def answered(answer: m.Answer) -> None:
+            self._asked.remove(future)
+            future.set_result(answer)
+
+        self._asked.add(future)
+        self.exchange.ask(question, answered)
+
+    def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """False after `timeout`. Also returns when the connection has ended."""
+        with self._changed:
+            return bool(self._changed.wait_for(lambda: condition() or self.failure, timeout))
+
+    def watchers(self) -> list[Watcher]:
+        with self._changed:
+            return [watcher for group in self.exchange.watchers.values() for watcher in group]
+
+    def wait_until_settled(self, timeout: float | None = None) -> bool:
+        """Until the coordinator has all that was posted so far on its disk."""
+        reached: list[bool] = []
+        with contextlib.suppress(Error):
+            self.post(reached.append, True)
+        return self.wait_until(lambda: reached and self.exchange.dialer.is_settled, timeout)
+
+    def close(self, why: Error | None = None) -> None:
+        with self._posting:
+            if not self.failure:
+                self.failure = why or ClientClosed(
+                    "the client is closed. Accepted jobs go on: find them with client.job(id)."
+                )
+                os.eventfd_write(self._bell, 1)
+        self._thread.join()
+
+    def _run(self, address: str) -> None:
+        context: zmq.Context[Socket] = zmq.Context()
+        try:
+            self._serve(sockets.dial(context, address, frames.CLIENT + new_id().encode()))
+        except Exception as error:
+            with self._posting:
+                self.failure = error if isinstance(error, Error) else Error(f"client: {error!r}")
+        finally:
+            context.destroy()
+            self._abandon()
+
+    def _serve(self, socket: Socket) -> None:
+        poll, exchange = select.poll(), self.exchange
+        poll.register(self._bell, select.POLLIN)
+        poll.register(socket.getsockopt(zmq.FD), select.POLLIN)  # type: ignore[arg-type]
+        while not self.failure:
+            with self._changed:
+                self._take_posted()
+            for frame in exchange.dialer.flush(time.monotonic()):
+                sockets.try_send(socket, frame)
+            if has_input(socket):
+                frame = socket.recv(NOBLOCK)
+                with self._changed:
+                    exchange.receive(frame)
+                    self._changed.notify_all()
+            else:
+                poll.poll(max(exchange.dialer.due - time.monotonic(), 0) * 1000)
+
+    def _take_posted(self) -> None:
+        if self._rung:
+            with self._posting:
+                self._rung = False
+                os.eventfd_read(self._bell)
+                posted, self._posted = self._posted, deque()
+            for action, args in posted:
+                action(*args)
+            self._changed.notify_all()
+
+    def _abandon(self) -> None:
+        """Nobody is left waiting for what will not come."""
+        assert self.failure
+        with self._changed:
+            self._take_posted()
+            for watchers in self.exchange.watchers.values():
+                for watcher in watchers:
+                    watcher._note_abandoned(self.failure)
+            for future in self._asked:
+                future.set_exception(self.failure)
+            self.exchange.watchers.clear()
+            self._changed.notify_all()
+        os.close(self._bell)
+        self.callbacks.shutdown(wait=False)

@@ -1,0 +1,99 @@
+"""The two ways to get a client."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+
+from moorage import settings
+from moorage.client.client import Client
+from moorage.client.connection import Connection
+from moorage.client.lifetime import Lifetime
+from moorage.errors import Unreachable
+from moorage.supervisor import Supervisor
+from moorage_protocol.errors import DirectoryError
+from moorage_protocol.home import Home, lock_owner, refuse_second_coordinator
+
+StrPath = str | os.PathLike[str]
+STARTING = 240.0
+"""How long a coordinator that is running may take to answer: it waits for its workers' probes."""
+
+
+def open_connection(
+    home: Home, timeout: float, check: Callable[[], None] | None = None
+) -> Connection:
+    """`check` raises if there is no point in waiting on."""
+    began = time.monotonic()
+    connection = None
+    try:
+        while True:
+            if check:
+                check()
+            running = lock_owner(home.coordinator_lock)
+            if running is not None:
+                connection = connection or Connection(home)
+                if connection.wait_until(lambda: connection.exchange.dialer.is_open, 0.05):  # noqa: B023
+                    if connection.failure:
+                        raise connection.failure
+                    return connection
+            else:
+                time.sleep(0.01)
+            if time.monotonic() - began > (timeout if running is None else max(timeout, STARTING)):
+                raise Unreachable(
+                    f"no coordinator is running in {home.path}. Start one with `moorage up`."
+                    if running is None
+                    else f"the coordinator in {home.path} (pid {running}) does not answer"
+                )
+    except BaseException as error:
+        if connection:
+            connection.close()
+        if isinstance(error, PermissionError):
+            raise DirectoryError(f"{home.path} is closed to all but its owner") from None
+        raise
+
+
+def connect(
+    where: StrPath | None = None, *, tenant: str | None = None, timeout: float = 10.0
+) -> Client:
+    """A client of the coordinator in a state directory. Waits `timeout` seconds for one to start.
+
+    Leaving its `with` block waits until its jobs are accepted. They go on without it.
+    """
+    chosen = settings.load(connect=where, tenant=tenant)
+    connection = open_connection(chosen.home, timeout)
+    return Client(connection, Lifetime(connection, None, temporary=False), chosen.tenant)
+
+
+def local(
+    dir: StrPath | None = None,
+    workers: int | None = None,
+    simulate: str | Iterable[str] | None = None,
+    **more: object,
+) -> Client:
+    """A client with a cluster of its own: a worker per GPU, or else one for the CPU.
+
+    Without `dir`, its state is deleted when it closes. `more` takes any other setting, such as
+    `lease` or `labels`. Leaving its `with` block waits for its jobs' results.
+    """
+    scratch = None if dir else tempfile.mkdtemp(prefix="moorage-")
+    supervisor: Supervisor | None = None
+
+    def stop() -> None:
+        if supervisor:
+            supervisor.stop()
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    try:
+        chosen = settings.load(dir=dir or scratch, workers=workers, simulate=simulate, **more)  # type: ignore[arg-type]
+        chosen.home.prepare()
+        refuse_second_coordinator(chosen.home)
+        supervisor = Supervisor(chosen, coordinator=True, quiet=True)
+        connection = open_connection(chosen.home, STARTING, supervisor.check)
+    except BaseException:
+        stop()
+        raise
+    supervisor.started = True
+    supervisor.on_over = lambda why: connection.close(Unreachable(why))
+    return Client(connection, Lifetime(connection, stop, temporary=bool(scratch)), chosen.tenant)

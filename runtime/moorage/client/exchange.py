@@ -1,0 +1,77 @@
+"""A client's side of the protocol, without I/O: what it waits for, and asks for again."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import msgspec
+
+from moorage_protocol import messages as m
+from moorage_protocol.capabilities.needs import Needs
+from moorage_protocol.dialer import Dialer
+
+_IDS_AT_ONCE = 1000
+
+
+class Watcher(Protocol):
+    id: str
+
+    def _note_accepted(self) -> None: ...
+    def _note_finished(self, finished: m.Finished) -> None: ...
+    def _note_abandoned(self, why: Exception) -> None: ...
+
+
+class Exchange:
+    def __init__(self, user: str) -> None:
+        self.dialer: Dialer[m.ToClient] = Dialer(
+            msgspec.msgpack.Decoder(list[m.ToClient]), lambda log: m.ClientHello(log, user)
+        )
+        self.watchers: dict[str, list[Watcher]] = {}
+        self.questions: dict[int, tuple[m.Ask, Callable[[m.Answer], None]]] = {}
+        self._defined: set[str] = set()
+        self._requests = 0
+        self._welcomed = False
+
+    def submit(self, submit: m.Submit, needs: Needs, watcher: Watcher) -> None:
+        if submit.work.needs not in self._defined:
+            self._defined.add(submit.work.needs)
+            self.dialer.send(m.Define(needs))
+        self.watchers.setdefault(watcher.id, []).append(watcher)
+        self.dialer.send(submit)
+
+    def watch(self, watcher: Watcher) -> None:
+        self.watchers.setdefault(watcher.id, []).append(watcher)
+        self.dialer.send(m.Watch((watcher.id,)))
+
+    def cancel(self, jobs: list[str]) -> None:
+        self._send_ids(m.Cancel, jobs)
+
+    def ask(self, question: m.Question, on_answer: Callable[[m.Answer], None]) -> None:
+        self._requests += 1
+        ask = m.Ask(self._requests, question)
+        self.questions[ask.request] = ask, on_answer
+        self.dialer.send(ask)
+
+    def _send_ids(self, kind: type[m.Watch | m.Cancel], jobs: list[str]) -> None:
+        for start in range(0, len(jobs), _IDS_AT_ONCE):
+            self.dialer.send(kind(tuple(jobs[start : start + _IDS_AT_ONCE])))
+
+    def receive(self, frame: bytes) -> None:
+        messages, acknowledged = self.dialer.receive(frame)
+        # Outcomes first: a refusal comes with the acknowledgement of what it refuses.
+        for message in messages:
+            if isinstance(message, m.Finished):
+                for watcher in self.watchers.pop(message.job, ()):
+                    watcher._note_finished(message)
+            elif isinstance(message, m.Answer):
+                if waiting := self.questions.pop(message.request, None):
+                    waiting[1](message)
+            elif self._welcomed:
+                self._send_ids(m.Watch, list(self.watchers))
+                for ask, _ in self.questions.values():
+                    self.dialer.send(ask)
+            else:
+                self._welcomed = True
+        for sent in acknowledged:
+            if isinstance(sent, m.Submit):
+                for watcher in self.watchers.get(sent.work.id, ()):
+                    watcher._note_accepted()

@@ -1,0 +1,160 @@
+"""A job, as a Future."""
+
+import contextlib
+import html
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, Literal, TypeVar, overload
+
+from moorage.client import outcomes, output
+from moorage.client.connection import Connection
+from moorage_protocol import messages as m
+from moorage_protocol.codec import Pointer
+from moorage_protocol.errors import Error
+from moorage_protocol.views import Explanation, JobInfo
+
+T = TypeVar("T")
+_UNREAD: Any = object()
+_UNREAD_FAILURE = Error()
+
+
+class Job(Future[T], Pointer):
+    """Passed as an argument to another job, it stands for its result."""
+
+    def __init__(self, connection: Connection, id: str, name: str, awaited: bool) -> None:
+        """A shutdown waits for an `awaited` job: not for a service, nor for another's job."""
+        super().__init__()
+        self.id = id
+        self.name = name
+        self._connection = connection
+        self._awaited = awaited
+        self._accepted: bool | None = None
+        self._finished: m.Finished | None = None
+        self._value: T = _UNREAD
+        self._failure: BaseException | None = None
+
+    def target(self) -> str:
+        return self.id
+
+    def _note_accepted(self) -> None:
+        self._accepted = True
+
+    def _note_finished(self, finished: m.Finished) -> None:
+        # Nothing is unpickled on the connection's thread, or for a result that nobody asks for.
+        self._finished = finished
+        state = finished.outcome.state if finished.outcome else "refused"
+        self._accepted = self._accepted or state != "refused"
+        if state == "cancelled":
+            super().cancel()
+            self.set_running_or_notify_cancel()  # Only this wakes `wait` and `as_completed`.
+        elif state == "succeeded" and not finished.problem:
+            self.set_result(_UNREAD)
+        else:
+            self.set_exception(_UNREAD_FAILURE)
+
+    def _note_abandoned(self, why: Exception) -> None:
+        self.set_exception(type(why)(*why.args))
+
+    def accepted(self, timeout: float | None = None) -> bool:
+        """Wait until the job is in the log, where it outlives this process. False if refused."""
+        connection = self._connection
+        if not connection.wait_until(lambda: self._accepted is not None, timeout):
+            raise TimeoutError(f"job {self.id} was not accepted within {timeout} s")
+        if self._accepted is None:
+            raise connection.failure or Error
+        return self._accepted
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if (failure := super().exception(timeout)) is not _UNREAD_FAILURE:
+            return failure
+        assert self._finished
+        with self._condition:
+            if self._failure is None:
+                try:
+                    self._failure = outcomes.failure_of(self._finished, self._connection.files)
+                except Error as error:
+                    self._failure = error
+        return self._failure
+
+    def result(self, timeout: float | None = None) -> T:
+        """The function's value, or 0 for a command. `timeout` limits the wait, not the job."""
+        if self._value is _UNREAD:
+            if (failure := self.exception(timeout)) is not None:
+                raise failure
+            assert self._finished
+            with self._condition:
+                if self._value is _UNREAD:
+                    self._value = outcomes.value_of(self._finished, self._connection.files)
+        return self._value
+
+    def cancel(self) -> bool:
+        """Stop the job, also if it is running, and wait for its outcome: True if "cancelled"."""
+        if not self.done():
+            self._connection.post(self._connection.exchange.cancel, [self.id])
+            self._connection.wait_until(self.done)
+        return self.cancelled()
+
+    def running(self) -> bool:
+        return not self.done() and self.info().state == "running"
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        """Callbacks run one at a time, on a thread from which they may use the client."""
+
+        def call() -> None:
+            try:
+                fn(self)
+            except Exception:
+                logging.getLogger("moorage").exception("a callback of job %s raised", self.id)
+
+        def defer(_: object) -> None:
+            try:
+                self._connection.callbacks.submit(call)
+            except RuntimeError:  # The client or the interpreter is shutting down.
+                call()
+
+        super().add_done_callback(fn if self.done() else defer)
+
+    def info(self) -> JobInfo:
+        """Its state, worker and address now."""
+        return self._connection.ask(m.GetJob(self.id)).jobs[0]
+
+    def explain(self) -> Explanation:
+        """Why it waits, where it ran, or why it cannot run. Print it."""
+        explanation = self._connection.ask(m.GetExplanation(self.id)).explanation
+        assert explanation
+        return explanation
+
+    @overload
+    def logs(self, follow: Literal[False] = False) -> str: ...
+    @overload
+    def logs(self, follow: Literal[True]) -> Iterator[str]: ...
+    def logs(self, follow: bool = False) -> str | Iterator[str]:
+        """Its stdout and stderr so far; or with `follow`, piece by piece until it ends."""
+        pieces = (text for _, text in output.decoded(self._output(follow)))
+        return pieces if follow else "".join(pieces)
+
+    def _output(self, follow: bool) -> Iterator[output.Piece]:
+        connection = self._connection
+        return output.read(
+            connection, self.id, follow, lambda s: connection.wait_until(self.done, s)
+        )
+
+    def _state_text(self) -> str:
+        if self._finished:
+            return self._finished.outcome.state if self._finished.outcome else "not taken"
+        return "unfinished"
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id} {self.name!r} {self._state_text()}>"
+
+    def _repr_html_(self) -> str:
+        state = self._state_text()
+        # Showing a job must not hang a notebook while the coordinator is down.
+        with contextlib.suppress(Error, TimeoutError):
+            info = self._connection.ask(m.GetJob(self.id), timeout=1).jobs[0]
+            state = info.state + (f" on {info.worker}" if info.worker else "")
+            state += " (simulated)" if info.simulated else ""
+            state += f" at {info.address}" if info.address else ""
+        name, state = html.escape(self.name), html.escape(state)
+        return f"<b>Job</b> <code>{html.escape(self.id)}</code> {name}: {state}"

@@ -1,0 +1,179 @@
+"""The options of a job, checked when they are given."""
+
+import dataclasses
+import operator
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from moorage.client.code import Code
+from moorage.client.job import Job
+from moorage_protocol import limits
+from moorage_protocol.capabilities.needs import Needs, read_count, read_flag, read_text
+from moorage_protocol.capabilities.required import RequiredCapabilities
+from moorage_protocol.errors import InvalidValue, unknown
+from moorage_protocol.units import parse_seconds
+
+StrPath = str | os.PathLike[str]
+
+
+class Given(TypedDict, total=False):
+    """What `Client.options` takes. None restores a default."""
+
+    needs: Needs | RequiredCapabilities | Mapping[str, object] | str | None
+    retries: int | None
+    timeout: float | str | None
+    priority: int | None
+    key: str | None
+    wait: bool | None
+    name: str | None
+    tags: Iterable[str] | Mapping[str, object] | None
+    cwd: StrPath | None
+    env: Mapping[str, object] | None
+    python: StrPath | None
+    code: StrPath | Iterable[StrPath] | None
+    after: Job[Any] | str | Iterable[Job[Any] | str] | None
+    resident: str | None
+    restart: Literal["always", "never"] | None
+
+
+def read_needs(value: object, option: str = "needs") -> Needs:
+    if isinstance(value, Needs):
+        return value
+    if isinstance(value, str):
+        return Needs.parse(value)
+    if isinstance(value, RequiredCapabilities):
+        return Needs.of(value)
+    if isinstance(value, Mapping):
+        return Needs(**value)
+    raise InvalidValue(f"{option}: expected Needs(...), not {value!r}")
+
+
+def _several(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _priority(value: Any, option: str) -> int:
+    if not hasattr(value, "__index__") or not -(1 << 31) <= operator.index(value) < 1 << 31:
+        raise InvalidValue(f"{option}: {value!r} is not a 32-bit whole number")
+    return operator.index(value)
+
+
+def _key(value: object, option: str) -> str:
+    if not isinstance(value, str) or not value:
+        raise InvalidValue(f"{option}: {value!r} is not a piece of text")
+    return value
+
+
+def read_tags(value: object, option: str = "tags") -> tuple[str, ...]:
+    items = [f"{k}={v}" for k, v in value.items()] if isinstance(value, Mapping) else value
+    tags = sorted({read_text(tag, option) for tag in _several(items)})
+    if len(tags) > limits.TAGS:
+        raise InvalidValue(f"{option}: a job takes at most {limits.TAGS}")
+    return tuple(tags)
+
+
+def system_bytes(value: Any, option: str) -> bytes:
+    try:
+        data = os.fsencode(value)
+    except (TypeError, ValueError):
+        raise InvalidValue(f"{option}: {value!r} is not text or a path") from None
+    if b"\0" in data:
+        raise InvalidValue(f"{option}: {value!r} holds a NUL character")
+    return data
+
+
+def _path(value: object, option: str) -> bytes:
+    return os.path.abspath(os.path.expanduser(system_bytes(value, option)))
+
+
+def _python(value: object, option: str) -> bytes:
+    name = system_bytes(value, option)
+    return _path(name, option) if b"/" in name else name
+
+
+def _env(value: object, option: str) -> tuple[tuple[bytes, bytes], ...]:
+    if not isinstance(value, Mapping):
+        raise InvalidValue(f"{option}: expected a mapping of names to values")
+    pairs = []
+    for name, text in value.items():
+        if not (key := system_bytes(name, option)) or b"=" in key:
+            raise InvalidValue(f"{option}: {name!r} is not the name of a variable")
+        if key == b"CUDA_VISIBLE_DEVICES":
+            raise InvalidValue(f"{option}: the worker sets {name}. Choose a device with needs.")
+        plain = str(text) if isinstance(text, int | float) else text
+        pairs.append((key, system_bytes(plain, f"{option} {name}")))
+    return tuple(sorted(pairs))
+
+
+def _code(value: object, option: str) -> Code | None:
+    paths = dict.fromkeys(Path(os.fsdecode(_path(item, option))) for item in _several(value))
+    return Code(tuple(paths)) if paths else None
+
+
+def _after(value: object, option: str) -> tuple[str, ...]:
+    return tuple(read_text(getattr(job, "id", job), option) for job in _several(value))
+
+
+def _restart(value: object, option: str) -> bool:
+    if value not in ("always", "never"):
+        raise unknown(option, str(value), ("always", "never"))
+    return value == "always"
+
+
+_READERS: dict[str, Callable[[Any, str], object]] = {
+    "needs": read_needs,
+    "retries": read_count,
+    "timeout": parse_seconds,
+    "priority": _priority,
+    "key": _key,
+    "wait": read_flag,
+    "name": read_text,
+    "tags": read_tags,
+    "cwd": _path,
+    "env": _env,
+    "python": _python,
+    "code": _code,
+    "after": _after,
+    "resident": read_text,
+    "restart": _restart,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    needs: Needs = dataclasses.field(default_factory=Needs)
+    retries: int | None = None
+    timeout: float = 0
+    priority: int = 0
+    key: str = ""
+    wait: bool = False
+    name: str = ""
+    tags: tuple[str, ...] = ()
+    cwd: bytes = b""
+    env: tuple[tuple[bytes, bytes], ...] = ()
+    python: bytes = b""
+    code: Code | None = None
+    after: tuple[str, ...] = ()
+    resident: str = ""
+    restart: bool = False
+
+    def changed(self, given: Mapping[str, object]) -> "Options":
+        changes: dict[str, Any] = {}
+        for option, value in given.items():
+            if option in Needs.__struct_fields__ and option not in _READERS:
+                raise InvalidValue(f"{option} is a need: options(needs=Needs({option}=...))")
+            if option not in _READERS:
+                raise unknown("option", option, _READERS)
+            unset = value is None
+            changes[option] = (
+                getattr(Options(), option) if unset else _READERS[option](value, option)
+            )
+        options = dataclasses.replace(self, **changes)
+        if options.python and (options.needs.python or options.needs.packages):
+            raise InvalidValue(
+                "python: a worker reports on its own interpreter only, so the needs `python` and "
+                "`packages` cannot be checked for another. Select such workers by a label."
+            )
+        return options

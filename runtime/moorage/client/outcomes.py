@@ -1,0 +1,71 @@
+"""From a job's outcome to the value or the exception that its caller gets."""
+
+from typing import Any
+
+from moorage import errors
+from moorage.client.connection import error_of
+from moorage_protocol import codec
+from moorage_protocol.errors import PayloadError
+from moorage_protocol.messages import Finished
+from moorage_protocol.payloads import PayloadFiles
+from moorage_protocol.work import Ref
+
+_FAILURES: dict[str, type[errors.JobFailed]] = {
+    "unstartable": errors.StartFailed,
+    "exited": errors.JobExited,
+    "timed_out": errors.JobTimedOut,
+    "device_fault": errors.DeviceFault,
+    "crashed": errors.RunnerDied,
+    "lost": errors.WorkerLost,
+}
+
+
+def _parts(finished: Finished, ref: Ref, files: PayloadFiles) -> list[memoryview]:
+    if finished.data is None and not files.path(ref.digest).exists():
+        raise errors.ResultExpired(f"the result of job {finished.job} is no longer stored")
+    return files.load(ref, finished.data)
+
+
+def value_of(finished: Finished, files: PayloadFiles) -> Any:
+    """Raises what keeps the value from being read here."""
+    assert finished.outcome
+    assert finished.outcome.ending
+    if (ref := finished.outcome.ending.payload) is None:
+        return 0
+    parts = _parts(finished, ref, files)
+    try:
+        return codec.loads(parts)
+    except Exception as error:
+        raise PayloadError(
+            f"job {finished.job} succeeded, but its result cannot be unpickled here: {error!r}"
+        ) from error
+
+
+def failure_of(finished: Finished, files: PayloadFiles) -> BaseException:
+    if finished.problem:
+        return error_of(finished.problem)
+    outcome, explanation = finished.outcome, finished.explanation
+    assert outcome
+    assert explanation
+    assert explanation.job
+    ending, failure = outcome.ending, errors.JobFailed()
+    if outcome.state == "refused":
+        failure = errors.Unsatisfiable(str(explanation))
+    elif ending is None:
+        failure = errors.DependencyFailed(explanation.summary)
+        failure.dependency = outcome.dependency
+    else:
+        job = explanation.job
+        parts = _parts(finished, ending.payload, files) if ending.payload else []
+        if ending.status == "raised":
+            return codec.load_error(parts, f"job {job.id} on {job.worker}")
+        kind = _FAILURES.get(ending.status, errors.JobFailed)
+        if kind is errors.JobExited and job.kind != "function":
+            kind = errors.CommandFailed
+        tries = f", attempt {job.attempts}" if job.attempts > 1 else ""
+        text = "".join(f"\n{bytes(part).decode(errors='replace').rstrip()}" for part in parts[:1])
+        failure = kind(f"{explanation.summary} (on {job.worker}{tries}){text}")
+        if isinstance(failure, errors.JobExited):
+            failure.returncode = ending.exit_code
+    failure.explanation = explanation
+    return failure

@@ -1,0 +1,203 @@
+"""From a call or a command line, and its options, to the message that submits it."""
+
+import functools
+import math
+import os
+import site
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from moorage.client import functions
+from moorage.client.code import Snapshot
+from moorage.client.options import Options, system_bytes
+from moorage_protocol import codec, limits
+from moorage_protocol.capabilities.needs import Needs
+from moorage_protocol.errors import InvalidValue
+from moorage_protocol.ids import keyed_id, new_id
+from moorage_protocol.launch import Launch
+from moorage_protocol.messages import Submit
+from moorage_protocol.payloads import Part, PayloadFiles
+from moorage_protocol.record import digest_of
+from moorage_protocol.work import Ref, Work
+
+Kind = Literal["function", "command"]
+_RETRIES = {"function": 2, "command": 0}
+_VERSION = sys.version_info[0], sys.version_info[1]
+_SCRIPTS = (".py", ".sh")
+
+
+@functools.lru_cache(maxsize=256)
+def _static(needs: Needs, pinned: bool) -> tuple[Needs, str]:
+    if pinned:  # Pickled bytecode runs only on the Python series that made it.
+        needs = needs.replace(python="{},{}.{}".format(needs.python, *_VERSION))
+    return needs.static(), digest_of(needs.static())
+
+
+@functools.lru_cache(maxsize=16)
+def _function_launch(launch: Launch, here: bytes, path: tuple[str, ...]) -> bytes:
+    installed = (os.path.dirname(os.__file__), site.getusersitepackages(), *site.getsitepackages())
+    folders = (os.path.join(os.fsdecode(here), entry) for entry in path if isinstance(entry, str))
+    own = dict.fromkeys(
+        os.fsencode(os.path.normpath(folder))
+        for folder in folders
+        if not folder.startswith(installed) and os.path.exists(folder)
+    )
+    return msgspec.msgpack.encode(msgspec.structs.replace(launch, path=tuple(own)))
+
+
+def _printable(name: str) -> str:
+    return (name if name.isprintable() else ascii(name))[:256]
+
+
+def _is_python(program: bytes) -> bool:
+    return program in (b"python", b"python3", os.fsencode(sys.executable))
+
+
+def _point_at(snapshot: Snapshot, launch: Launch) -> Launch:
+    """Make a command run the snapshot's scripts and packages, not the files that they came from."""
+    argv, cwd = list(launch.argv), Path(os.fsdecode(launch.cwd))
+    inside, path = [], [launch.cwd]
+    shipped = list(snapshot.path)
+    if _is_python(argv[0]):
+        argv.insert(1, b"-P")  # Or Python would put the originals' folder first on its path.
+    for index, argument in enumerate(argv):
+        file = Path(os.path.normpath(cwd / os.fsdecode(argument)))
+        if file.suffix in _SCRIPTS or (index == 0 and b"/" in argument):
+            if file in snapshot.names:
+                argv[index] = snapshot.names[file]
+                inside.append(index)
+                shipped.insert(0, os.path.dirname(argv[index]))
+            path = [os.fsencode(file.parent)]
+            break  # What follows the script is its own business.
+    return msgspec.structs.replace(
+        launch,
+        argv=tuple(argv),
+        path=tuple(path),
+        snapshot_path=tuple(dict.fromkeys(shipped)),
+        snapshot_args=tuple(inside),
+    )
+
+
+class Packer:
+    """Makes the submissions of one set of options."""
+
+    def __init__(self, files: PayloadFiles, tenant: str, user: str, options: Options) -> None:
+        self._files, self._tenant, self._user, self._options = files, tenant, user, options
+
+    @functools.cached_property
+    def function_needs(self) -> tuple[Needs, str]:
+        return _static(self._options.needs, not self._options.python)
+
+    @functools.cached_property
+    def command_needs(self) -> tuple[Needs, str]:
+        return _static(self._options.needs, False)
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        label: tuple[str, str] | None = None,
+        key: str = "",
+    ) -> Submit:
+        """`label` is the name and code digest, if they are not the function's own."""
+        options = self._options
+        if not callable(function):
+            raise InvalidValue(f"{function!r} is not a function. For a command, use client.run().")
+        if options.restart:
+            raise InvalidValue("restart is for commands: use client.run()")
+        snapshot = options.code.snapshot(self._files) if options.code else None
+        here = os.getcwdb()
+        launch = Launch(
+            options.cwd or here,
+            bool(options.cwd),
+            options.env,
+            options.python,
+            snapshot_path=snapshot.path if snapshot else (),
+            python_version=_VERSION,
+        )
+        pointers: list[str | Ref] = []
+        parts = [
+            _function_launch(launch, here, tuple(sys.path)),
+            functions.pickled(function, pointers),
+            *codec.dump_arguments(args, kwargs, pointers),
+        ]
+        name, code = label or functions.describe(function)
+        return self._submit("function", name, code, parts, pointers, snapshot, key or options.key)
+
+    def command(self, command: Sequence[str | os.PathLike[str]]) -> Submit:
+        options = self._options
+        if isinstance(command, str | bytes | os.PathLike) or not command:
+            raise InvalidValue(
+                'a command is a list, as in ["python", "train.py"] or ["sh", "-c", "..."]'
+            )
+        argv = [system_bytes(argument, "command") for argument in command]
+        words = [os.fsdecode(os.path.basename(word)) for word in argv[:2]]
+        name = " ".join(words if words[-1].endswith(_SCRIPTS) else words[:1])
+        if options.python and argv[0] in (b"python", b"python3"):
+            argv[0] = options.python
+        cwd = options.cwd or os.getcwdb()
+        launch = Launch(cwd, bool(options.cwd), options.env, options.python, tuple(argv))
+        if snapshot := options.code.snapshot(self._files) if options.code else None:
+            launch = _point_at(snapshot, launch)
+        code, parts = functions.code_digest(os.fsencode(name)), [msgspec.msgpack.encode(launch)]
+        return self._submit("command", name, code, parts, [], snapshot, options.key)
+
+    def _submit(
+        self,
+        kind: Kind,
+        name: str,
+        code: str,
+        parts: Sequence[Part],
+        pointers: list[str | Ref],
+        snapshot: Snapshot | None,
+        key: str,
+    ) -> Submit:
+        options = self._options
+        after = options.after
+        uses: tuple[Ref, ...] = ()
+        if pointers or after:
+            after, uses = self._inputs([*after, *pointers])
+        ref, data = self._files.store(parts)
+        work = Work(
+            keyed_id(self._tenant, key) if key else new_id(),
+            self._tenant,
+            self._user,
+            options.name or _printable(name),
+            code,
+            ref,
+            (self.function_needs if kind == "function" else self.command_needs)[1],
+            options.needs.memory,
+            options.needs.cpus,
+            options.needs.host_memory,
+            kind,
+            _RETRIES[kind] if options.retries is None else options.retries,
+            math.ceil(options.timeout * 1000),
+            options.priority,
+            options.wait,
+            options.tags,
+            after,
+            uses,
+            snapshot.ref if snapshot else None,
+            options.resident,
+            options.restart,
+        )
+        return Submit(work, data)
+
+    def _inputs(self, pointers: list[str | Ref]) -> tuple[tuple[str, ...], tuple[Ref, ...]]:
+        targets = dict.fromkeys(pointers)
+        after = tuple(target for target in targets if isinstance(target, str))
+        uses = tuple(target for target in targets if isinstance(target, Ref))
+        if max(len(after), len(uses)) > limits.INPUTS:
+            raise InvalidValue(f"a job takes at most {limits.INPUTS} jobs or objects as inputs")
+        for ref in uses:
+            if not self._files.touch(ref):
+                raise InvalidValue(
+                    f"the object {ref.digest[:12]} has expired, or is in another cluster. "
+                    "Store it again with client.put()."
+                )
+        return after, uses

@@ -1,0 +1,1 @@
+"""The coordinator: the log's only writer, between clients and workers."""

@@ -1,0 +1,179 @@
+"""Answers to clients' questions. Nothing here changes the state or the log."""
+
+import heapq
+import os
+from collections import Counter
+
+from moorage.core.explain import explain_job, explain_needs, job_info, worker_info
+from moorage.core.state import Job
+from moorage.log.archive import Archived
+from moorage.log.ledger import Ledger
+from moorage_protocol import limits, payloads
+from moorage_protocol import messages as m
+from moorage_protocol.errors import InvalidValue, PayloadError
+from moorage_protocol.views import (
+    FINAL_STATES,
+    JOB_STATES,
+    Explanation,
+    JobInfo,
+    OutputPage,
+    Status,
+)
+
+_PAGE = 1000
+_SCAN = 20_000
+"""A listing looks at no more finished jobs than this in one turn, so that it delays nobody."""
+
+
+class _Unanswerable(Exception):
+    def __init__(self, problem: m.Problem) -> None:
+        self.problem = problem
+
+
+def _expiry(ledger: Ledger, entry: Archived, what: str) -> m.Problem | None:
+    if entry.seq > ledger.cluster.state.expired_through:
+        return None
+    return m.Problem("expired", f"the {what} of job {entry.job.work.id} is past its retention")
+
+
+def finished(ledger: Ledger, entry: Archived) -> m.Finished:
+    job_id, outcome = entry.job.work.id, entry.outcome
+    if outcome.ending and outcome.ending.payload:
+        if problem := _expiry(ledger, entry, "result"):
+            return m.Finished(job_id, outcome, problem=problem)
+        data = ledger.holdings.get(job_id, outcome.ending.payload)
+        if outcome.state == "succeeded":
+            return m.Finished(job_id, outcome, data)
+    else:
+        data = None
+    if outcome.state in ("succeeded", "cancelled"):
+        return m.Finished(job_id, outcome)
+    explanation = explain_job(ledger.cluster, entry.job, outcome, entry.time)
+    return m.Finished(job_id, outcome, data, explanation)
+
+
+def _find(ledger: Ledger, part: str) -> Job | Archived:
+    """A job by its id, or by a start or end that only its id has."""
+    live, part = ledger.cluster.state.jobs, part.strip().lower()
+    if found := live.get(part) or ledger.archive.get(part):
+        return found
+    ids = [job for job in live if job.startswith(part) or job.endswith(part)] if part else []
+    ids += ledger.archive.ids_like(part, 5) if part else []
+    if len(ids) == 1:
+        return _find(ledger, ids[0])
+    if ids:
+        text = f"{part!r} could be any of {', '.join(ids[:5])}. Give more of the id."
+        raise _Unanswerable(m.Problem("invalid", text))
+    raise _Unanswerable(m.Problem("unknown", f"there is no job {part!r}"))
+
+
+def _info(ledger: Ledger, found: Job | Archived) -> JobInfo:
+    if isinstance(found, Job):
+        return job_info(ledger.cluster.state, found)
+    return job_info(ledger.cluster.state, found.job, found.outcome, found.time)
+
+
+def _error_text(ledger: Ledger, entry: Archived) -> str:
+    ending = entry.outcome.ending
+    if entry.outcome.state != "failed" or not ending or not ending.payload:
+        return ""
+    try:
+        data = ledger.holdings.get(entry.job.work.id, ending.payload)
+        text = payloads.split(data or ledger.holdings.files.map(ending.payload))[0]
+    except PayloadError:
+        return ""
+    return bytes(text).decode(errors="replace")
+
+
+def _explain(ledger: Ledger, question: m.GetExplanation) -> Explanation:
+    if question.needs is not None:
+        return explain_needs(ledger.cluster, question.needs.replace())
+    found = _find(ledger, question.job or "")
+    if isinstance(found, Job):
+        return explain_job(ledger.cluster, found, None, None)
+    error = _error_text(ledger, found)
+    return explain_job(ledger.cluster, found.job, found.outcome, found.time, error)
+
+
+def _status(ledger: Ledger) -> Status:
+    state = ledger.cluster.state
+    counts = Counter(state.finished)
+    counts.update(job.phase for job in state.jobs.values())
+    present = [
+        load for load in ledger.cluster.fleet.loads.values() if load.worker.phase == "present"
+    ]
+    return Status(
+        release=limits.RELEASE,
+        log=ledger.head.log,
+        epoch=state.epoch,
+        events=state.seq,
+        pid=os.getpid(),
+        workers=len(present),
+        simulated_workers=sum(load.kind.report.device.simulated for load in present),
+        jobs={name: counts[name] for name in (*JOB_STATES, *FINAL_STATES)},
+    )
+
+
+def _jobs(ledger: Ledger, asked: m.GetJobs) -> tuple[tuple[JobInfo, ...], int]:
+    """The newest jobs that match, and where to go on from, or 0 if there are no more."""
+    before, limit, tags = asked.before or 1 << 62, min(asked.limit, _PAGE), set(asked.tags)
+
+    def wanted(state: str, name: str, user: str) -> bool:
+        return (
+            asked.name in ("", name)
+            and asked.user in ("", user)
+            and (not asked.states or state in asked.states)
+        )
+
+    found: dict[int, Job | Archived] = {}
+    floor = 0
+    if not asked.states or set(asked.states) & set(FINAL_STATES):
+        for count, (seq, *columns, record) in enumerate(ledger.archive.newest(before, _SCAN), 1):
+            if wanted(*columns):
+                entry = ledger.archive.decode(record)
+                if tags.issubset(entry.job.work.tags):
+                    found[seq] = entry
+            if count == _SCAN or len(found) >= limit:
+                floor = seq
+                break
+    for job in ledger.cluster.state.jobs.values():
+        work = job.work
+        in_range = floor < job.seq < before
+        if in_range and wanted(job.phase, work.name, work.submitter) and tags.issubset(work.tags):
+            found[job.seq] = job
+    newest = heapq.nlargest(limit, found)
+    if newest and len(newest) == limit:
+        floor = newest[-1]
+    return tuple(_info(ledger, found[seq]) for seq in newest), floor
+
+
+def _output(ledger: Ledger, asked: m.GetOutput) -> OutputPage:
+    found = _find(ledger, asked.job)
+    if isinstance(found, Archived) and (problem := _expiry(ledger, found, "output")):
+        raise _Unanswerable(problem)
+    chunks, more = ledger.output.read(asked.job, asked.ticket, asked.offset, limits.MIB)
+    return OutputPage(tuple(chunks), more, isinstance(found, Archived))
+
+
+def answer(ledger: Ledger, ask: m.Ask) -> m.Answer:
+    request = ask.request
+    try:
+        match question := ask.question:
+            case m.GetStatus():
+                return m.Answer(request, status=_status(ledger))
+            case m.GetWorkers():
+                loads = sorted(ledger.cluster.fleet.loads.items())
+                return m.Answer(request, workers=tuple(worker_info(load) for _, load in loads))
+            case m.GetJob(job):
+                return m.Answer(request, jobs=(_info(ledger, _find(ledger, job)),))
+            case m.GetJobs():
+                jobs, before = _jobs(ledger, question)
+                return m.Answer(request, jobs=jobs, before=before)
+            case m.GetExplanation():
+                return m.Answer(request, explanation=_explain(ledger, question))
+            case m.GetOutput():
+                return m.Answer(request, output=_output(ledger, question))
+    except _Unanswerable as error:
+        return m.Answer(request, error.problem)
+    except InvalidValue as error:
+        return m.Answer(request, m.Problem("invalid", str(error)))

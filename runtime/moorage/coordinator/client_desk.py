@@ -1,0 +1,70 @@
+"""Clients' messages become facts, and outcomes go to those who watch for them."""
+
+from moorage.coordinator import answers
+from moorage.coordinator.intake import take_in
+from moorage.coordinator.switchboard import Peer, Switchboard
+from moorage.log.archive import Archived
+from moorage.log.ledger import Ledger
+from moorage_protocol import events as e
+from moorage_protocol import messages as m
+from moorage_protocol.errors import InvalidValue
+from moorage_protocol.record import digest_of
+
+
+class ClientDesk:
+    def __init__(self, ledger: Ledger, board: Switchboard) -> None:
+        self._ledger = ledger
+        self._state = ledger.cluster.state
+        self._board = board
+        self._watchers: dict[str, list[Peer]] = {}
+
+    def receive(self, peer: Peer, message: m.FromClient) -> None:
+        match message:
+            case m.Submit():
+                self._submit(peer, message)
+            case m.Define(needs):
+                if (digest := digest_of(needs)) in self._state.needs:
+                    return
+                if needs.replace().static() != needs:
+                    raise InvalidValue(f"{needs!r} is not in its canonical form")
+                self._ledger.record(e.NeedsDefined(digest, needs))
+            case m.Watch(jobs) | m.Cancel(jobs):
+                for job_id in jobs:
+                    if not self._watch(peer, job_id):
+                        problem = m.Problem("unknown", f"there is no job {job_id}")
+                        self._board.send(peer, m.Finished(job_id, None, problem=problem))
+                    job = self._state.jobs.get(job_id)
+                    if isinstance(message, m.Cancel) and job and not job.cancelling:
+                        self._ledger.record(e.CancelRequested(job_id, peer.name or ""))
+            case m.Ask():
+                self._board.send(peer, answers.answer(self._ledger, message))
+
+    def _submit(self, peer: Peer, submit: m.Submit) -> None:
+        job_id = submit.work.id
+        if self._watch(peer, job_id):  # Sent again, or its key was used before.
+            return
+        try:
+            fact = take_in(self._ledger, submit)
+        except InvalidValue as error:
+            problem = m.Problem("invalid", f"job {job_id} was not taken: {error}")
+            self._board.send(peer, m.Finished(job_id, None, problem=problem))
+            return
+        self._watchers[job_id] = [peer]
+        self._ledger.record(fact)
+
+    def _watch(self, peer: Peer, job_id: str) -> bool:
+        """Have the job's outcome sent, now or when there is one. False if there is no such job."""
+        if job_id in self._state.jobs:
+            others = self._watchers.get(job_id, ())
+            self._watchers[job_id] = [peer, *(p for p in others if p is not peer and not p.closed)]
+        elif entry := self._ledger.archive.get(job_id):
+            self._board.send(peer, answers.finished(self._ledger, entry))
+        else:
+            return False
+        return True
+
+    def finished(self, entry: Archived) -> None:
+        if peers := self._watchers.pop(entry.job.work.id, None):
+            message = answers.finished(self._ledger, entry)
+            for peer in peers:
+                self._board.send(peer, message)

@@ -1,0 +1,122 @@
+"""The coordinator as a process: its lock, socket and clock around a `Hub`."""
+
+import contextlib
+import gc
+import logging
+import os
+import sqlite3
+import time
+
+import trio
+import zmq
+
+from moorage.coordinator import retention
+from moorage.coordinator.hub import Hub
+from moorage.log.database import LogError, open_for_writing
+from moorage.log.ledger import Ledger
+from moorage_protocol import sockets
+from moorage_protocol.events import Offer
+from moorage_protocol.home import Home, lock_owner, refuse_second_coordinator, take_lock
+from moorage_protocol.link import Link, until_told_to_stop
+from moorage_protocol.payloads import PayloadFiles, sync_folder
+from moorage_protocol.processes import Terms
+from moorage_protocol.sockets import NOBLOCK, Socket, has_input
+
+log = logging.getLogger("moorage")
+
+_TICK = 0.1
+_TURN = 0.01
+"""For how many seconds frames are gathered into one batch, while more keep arriving."""
+_SWEEP = 3600.0
+
+
+class _Server:
+    def __init__(self, home: Home, terms: Terms, socket: Socket) -> None:
+        self._home = home
+        self._terms = terms
+        self._socket = socket
+        self._monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._link = Link()
+        self._link.add_socket(socket)
+        self._link.add_socket(self._monitor)
+
+    def _is_dead(self, offer: Offer) -> bool:
+        return lock_owner(self._home.worker_lock(offer.name)) != offer.incarnation
+
+    async def run(self) -> None:
+        while True:
+            try:
+                with contextlib.closing(open_for_writing(self._home.log)) as db:
+                    await self._serve(db)
+            except sqlite3.OperationalError as error:
+                # Nothing of the failed batch was sent, and peers resend it in the next epoch.
+                log.error("cannot write to %s: %s. Trying again.", self._home.log, error)
+                await trio.sleep(1)
+            except sqlite3.DatabaseError as error:
+                raise LogError(f"{self._home.log} is damaged: {error}") from None
+
+    async def _serve(self, db: sqlite3.Connection) -> None:
+        ledger = Ledger(db, PayloadFiles(self._home.payloads))
+        sync_folder(self._home.path)
+        hub = Hub(ledger, self._terms, self._is_dead, time.monotonic(), time.time_ns() // 10**6)
+        log.info("coordinator ready in %s (epoch %d)", self._home.path, ledger.cluster.state.epoch)
+        socket = self._socket
+        suspect_until, tick_at, sweep_at = 0.0, 0.0, time.monotonic() + _SWEEP
+        while True:
+            try:
+                await self._link.wait(_TICK)
+            except trio.Cancelled:
+                with contextlib.suppress(sqlite3.Error):  # A snapshot only saves time.
+                    ledger.begin(0)
+                    ledger.commit(snapshot=True)
+                raise
+            now = time.monotonic()
+            hub.begin(now, time.time_ns() // 10**6)
+            while has_input(socket) and time.monotonic() - now < _TURN:
+                identity, frame = socket.recv(NOBLOCK), socket.recv(NOBLOCK, copy=False)
+                if not frame.more:
+                    hub.receive(identity, frame.bytes)
+                while frame.more:
+                    frame = socket.recv(NOBLOCK, copy=False)
+            while has_input(self._monitor):
+                self._monitor.recv_multipart()
+                # A dying process closes its socket and its lock in either order.
+                suspect_until, tick_at = now + 1, 0.0
+            if now >= tick_at:
+                tick_at = now + _TICK / 2
+                if now < suspect_until:
+                    hub.workers.bury_dead()
+                hub.tick()
+            for identity, data in hub.commit():
+                sockets.try_send(socket, data, identity)
+            if now >= sweep_at:
+                sweep_at = now + _SWEEP
+                retention.sweep(ledger, self._home, hub.retention_ms)
+
+
+def _forget_derived(home: Home) -> None:
+    with contextlib.closing(open_for_writing(home.log)) as db:
+        db.execute("DELETE FROM snapshot")
+
+
+def serve(home: Home, terms: Terms, parent: int | None = None, rebuild: bool = False) -> None:
+    """Coordinate until a signal comes, or the process `parent` ends."""
+    home.prepare()
+    while not take_lock(home.coordinator_lock, str(os.getpid())):
+        refuse_second_coordinator(home)
+    if rebuild:
+        _forget_derived(home)
+    gc.freeze()
+    gc.set_threshold(20_000)
+    context: zmq.Context[Socket] = zmq.Context()
+
+    async def main(server: _Server) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(server.run)
+            await until_told_to_stop(parent)
+            nursery.cancel_scope.cancel()
+
+    try:
+        trio.run(main, _Server(home, terms, sockets.listen(context, home.address)))
+    finally:
+        context.destroy()

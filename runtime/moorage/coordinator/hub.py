@@ -1,0 +1,134 @@
+"""One epoch of the coordinator, without sockets or a clock: frames and times in, frames out."""
+
+import logging
+from collections.abc import Callable
+
+import msgspec
+
+from moorage.coordinator import retention
+from moorage.coordinator.client_desk import ClientDesk
+from moorage.coordinator.switchboard import Peer, Switchboard
+from moorage.coordinator.worker_desk import WorkerDesk
+from moorage.core.decide import POLICY
+from moorage.log.archive import Archived
+from moorage.log.ledger import Ledger
+from moorage_protocol import events as e
+from moorage_protocol import frames, limits
+from moorage_protocol import messages as m
+from moorage_protocol.errors import InvalidValue
+from moorage_protocol.processes import Terms
+
+log = logging.getLogger("moorage")
+
+_from_worker = msgspec.msgpack.Decoder(list[m.FromWorker]).decode
+_from_client = msgspec.msgpack.Decoder(list[m.FromClient]).decode
+_STALL = 1.0
+_FORGET = 600.0
+
+
+class Hub:
+    """A turn is `begin`, any number of `receive` and `tick`, and `commit`."""
+
+    def __init__(
+        self, ledger: Ledger, terms: Terms, is_dead: Callable[[e.Offer], bool], now: float, ms: int
+    ) -> None:
+        self.ledger = ledger
+        self._terms = terms
+        self._now = self._started = self._checked = now
+        epoch = ledger.cluster.state.epoch + 1
+        self._board = Switchboard(epoch)
+        self._welcome = m.Welcome(ledger.head.log, int(min(1.0, terms.lease / 5) * 1000))
+        self._clients = ClientDesk(ledger, self._board)
+        self.workers = WorkerDesk(ledger, self._board, is_dead, now)
+        ledger.on_decision = self.workers.decided
+        ledger.on_finish = self._finished
+        ledger.begin(ms)
+        lease_ms, self.retention_ms = int(terms.lease * 1000), int(terms.retention * 1000)
+        ledger.record(
+            e.CoordinatorStarted(epoch, POLICY, limits.RELEASE, lease_ms, self.retention_ms)
+        )
+        self.workers.bury_dead()
+        ledger.commit(snapshot=True)
+
+    def _finished(self, entry: Archived, dependents: set[str]) -> None:
+        retention.hand_over(self.ledger, entry, dependents)
+        self._clients.finished(entry)
+
+    def begin(self, now: float, ms: int) -> None:
+        """`now` is a monotonic time in seconds, and `ms` the time of day."""
+        if (gap := now - self._now) > _STALL:  # Our own stall says nothing about the workers.
+            self.workers.extend_leases(gap)
+        self._now = now
+        self.ledger.begin(ms)
+
+    def receive(self, identity: bytes, frame: bytes) -> None:
+        try:
+            header, body = frames.unpack(frame)
+        except frames.Undecodable:
+            return
+        if not identity.startswith(frames.WORKER) and self._is_starting():
+            return
+        if (peer := self._board.accept(identity, header, self._now)) is None:
+            return
+        try:
+            if header.version != limits.PROTOCOL:
+                raise InvalidValue(f"it speaks protocol {header.version}, not {limits.PROTOCOL}")
+            messages = _from_worker(body) if peer.is_worker else _from_client(body)
+        except frames.Undecodable as error:
+            self._turn_away(peer, f"{str(error)[:200]}. Install Moorage {limits.RELEASE}.")
+            return
+        try:
+            if header.number == 0:
+                self._greet(peer, messages[0] if len(messages) == 1 else None, header.epoch)
+            else:
+                self._deliver(peer, messages)
+        except InvalidValue as error:
+            self._turn_away(peer, str(error))
+        if peer.is_worker:
+            self.workers.heard(peer, self._now)
+
+    def _is_starting(self) -> bool:
+        missing = len(self.workers.admitted) < self._terms.expect
+        return missing and self._now - self._started < max(self._terms.lease, 60)
+
+    def _turn_away(self, peer: Peer, problem: str) -> None:
+        if peer.is_worker:
+            self.workers.unreadable(peer, problem)
+        else:
+            log.warning("refused a client: %s", problem)
+            self._board.refuse(peer, problem)
+
+    def _greet(self, peer: Peer, hello: m.Message | None, epoch: int) -> None:
+        if not isinstance(hello, m.WorkerHello | m.ClientHello):
+            raise InvalidValue("a connection must open with one hello")
+        if hello.log not in ("", self._welcome.log) or epoch > self.ledger.cluster.state.epoch:
+            raise InvalidValue(
+                "the log was replaced or restored since it connected. Start it anew."
+            )
+        if isinstance(hello, m.WorkerHello):
+            self.workers.hello(peer, hello, self._welcome)
+        else:
+            peer.name = hello.user
+            self._board.send(peer, self._welcome)
+
+    def _deliver(self, peer: Peer, messages: list[m.FromWorker] | list[m.FromClient]) -> None:
+        receive = self.workers.receive if peer.is_worker else self._clients.receive
+        for message in messages:
+            if peer.name is not None:
+                receive(peer, message)  # type: ignore[arg-type]
+
+    def tick(self) -> None:
+        """Turn the deadlines that have passed into facts."""
+        cluster = self.ledger.cluster
+        while cluster.backoffs and cluster.backoffs[0][0] <= cluster.state.time:
+            self.ledger.record(e.BackoffElapsed(cluster.backoffs[0][1]))
+        if self._now - self._checked >= min(1.0, self._terms.lease / 10):
+            self._checked = self._now
+            self.workers.expire_leases(self._now, self._terms.lease)
+            self._board.forget_silent(self._now - max(_FORGET, 2 * self._terms.lease))
+            retention.expire(self.ledger, self.retention_ms)
+
+    def commit(self) -> list[tuple[bytes, bytes]]:
+        """Put the turn's events on disk, and only then give out what is to be sent."""
+        self.ledger.commit()
+        return list(self._board.flush())

@@ -1,0 +1,50 @@
+"""What is checked before anything from a peer becomes a fact."""
+
+import hashlib
+
+from moorage.log.ledger import Ledger
+from moorage_protocol.errors import InvalidValue
+from moorage_protocol.events import JobSubmitted
+from moorage_protocol.messages import Submit
+from moorage_protocol.payloads import PayloadFiles, is_file
+from moorage_protocol.work import Final, Ref
+
+
+def payload_problem(files: PayloadFiles, ref: Ref, data: bytes | None) -> str | None:
+    if data is None:
+        return None if is_file(ref) and files.has(ref) else "is not in the payload store"
+    matches = len(data) == ref.size and hashlib.sha256(data).hexdigest() == ref.digest
+    return None if matches else "does not match its digest"
+
+
+def take_in(ledger: Ledger, submit: Submit) -> JobSubmitted:
+    """Check a new job, and put its payloads under its hold. Raises before it changes anything."""
+    work, state, holdings = submit.work, ledger.cluster.state, ledger.holdings
+    if work.needs not in state.needs:
+        raise InvalidValue("its needs were never defined")
+    if work.step:
+        raise InvalidValue(f"there is no session {work.step.session}")
+    if problem := payload_problem(holdings.files, work.input, submit.data):
+        raise InvalidValue(f"its input {problem}")
+    shared = (*work.uses, work.snapshot) if work.snapshot else work.uses
+    if not all(map(holdings.files.has, shared)):
+        raise InvalidValue("an object that it uses has expired or is in another cluster's store")
+    settled: list[tuple[str, Final]] = []
+    results: list[tuple[str, Ref]] = []
+    for other in work.after:
+        if other in state.jobs:
+            continue
+        if (entry := ledger.archive.get(other)) is None:
+            raise InvalidValue(f"it depends on job {other}, which this cluster does not know")
+        settled.append((other, entry.outcome.state))
+        ending = entry.outcome.ending
+        if work.kind == "function" and ending and ending.status == "succeeded" and ending.payload:
+            if entry.seq <= state.expired_through:
+                raise InvalidValue(f"it depends on job {other}, whose result has expired")
+            results.append((other, ending.payload))
+    holdings.add(work.id, work.input, submit.data)
+    for ref in shared:
+        holdings.add(work.id, ref, None)
+    for other, ref in results:
+        holdings.share(other, ref, work.id)
+    return JobSubmitted(work, tuple(settled))

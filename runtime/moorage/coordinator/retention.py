@@ -1,0 +1,47 @@
+"""Payloads and output are kept while work needs them, and for the retention after that."""
+
+import contextlib
+import itertools
+import shutil
+
+from moorage.log.archive import Archived
+from moorage.log.ledger import Ledger
+from moorage_protocol.events import PayloadsExpired
+from moorage_protocol.home import Home
+from moorage_protocol.payloads import is_file
+
+_AT_ONCE = 2000
+_DAY = 86400
+
+
+def hand_over(ledger: Ledger, entry: Archived, dependents: set[str]) -> None:
+    """At a job's finish: its dependents take hold of its result, and a large input is let go."""
+    work, ending = entry.job.work, entry.outcome.ending
+    if ending and ending.payload and entry.outcome.state == "succeeded":
+        for dependent in dependents:
+            ledger.holdings.share(work.id, ending.payload, dependent)
+    if is_file(work.input):
+        ledger.holdings.release(work.id, work.input)
+
+
+def expire(ledger: Ledger, retention_ms: int) -> None:
+    state = ledger.cluster.state
+    finished = ledger.archive.after(state.expired_through, _AT_ONCE)
+    due = list(itertools.takewhile(lambda row: row[1] + retention_ms <= state.time, finished))
+    for _, finished_ms, job in due:
+        ledger.holdings.release_all(job, (finished_ms + 1) / 1000)
+        ledger.output.delete(job)
+    if due:
+        ledger.record(PayloadsExpired(due[-1][0]))
+
+
+def sweep(ledger: Ledger, home: Home, retention_ms: int) -> None:
+    """Delete old files that no job holds: abandoned uploads, and unpacked code.
+
+    A young one may be on its way, in a message that is not here yet.
+    """
+    oldest = ledger.cluster.state.time / 1000 - max(retention_ms / 1000, _DAY)
+    for path in itertools.chain(home.payloads.iterdir(), home.code.iterdir()):
+        with contextlib.suppress(FileNotFoundError):
+            if path.stat().st_mtime < oldest and not ledger.holdings.is_held(path.name):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()

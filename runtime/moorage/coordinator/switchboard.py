@@ -1,0 +1,94 @@
+"""The coordinator's end of every connection; `moorage_protocol.dialer` is the other. No I/O."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from moorage_protocol import frames, limits
+from moorage_protocol.frames import Header, Kind
+from moorage_protocol.messages import Message
+
+
+@dataclass(eq=False, slots=True)
+class Peer:
+    identity: bytes
+    connection: int
+    heard: float
+    received: int = 0
+    sent: int = 0
+    outbox: list[Message] = field(default_factory=list)
+    name: str | None = None
+    """The worker's name or the client's user, once its hello is accepted."""
+    closed: bool = False
+
+    @property
+    def is_worker(self) -> bool:
+        return self.identity.startswith(frames.WORKER)
+
+    @property
+    def incarnation(self) -> str:
+        return self.identity[2:].decode(errors="replace")
+
+
+class Switchboard:
+    def __init__(self, epoch: int) -> None:
+        self._epoch = epoch
+        self.peers: dict[bytes, Peer] = {}
+        self._owed: dict[Peer, None] = {}
+        self._notices: list[tuple[bytes, bytes]] = []
+
+    def accept(self, identity: bytes, header: Header, now: float) -> Peer | None:
+        """The sender, if this frame is the next of its connection or opens a newer one."""
+        peer = self.peers.get(identity)
+        if header.number == 0 and (peer is None or header.connection > peer.connection):
+            if peer:
+                peer.closed = True
+            peer = self.peers[identity] = Peer(identity, header.connection, now)
+            self._owed[peer] = None
+            return peer
+        if peer and header.connection < peer.connection:
+            return None
+        if peer and header.connection == peer.connection and not peer.closed:
+            peer.heard = now
+            if header.number <= peer.received:
+                self._owed[peer] = None  # If our answer was lost, another shows the gap.
+                return None
+            if header.number == peer.received + 1 and header.epoch == self._epoch:
+                peer.received += 1
+                self._owed[peer] = None
+                return peer
+            peer.closed = True
+        self._notify(identity, header.connection, Kind.RESET, "")
+        return None
+
+    def send(self, peer: Peer, message: Message) -> None:
+        peer.outbox.append(message)
+        self._owed[peer] = None
+
+    def refuse(self, peer: Peer, reason: str) -> None:
+        peer.closed = True
+        self._notify(peer.identity, peer.connection, Kind.REFUSED, reason)
+
+    def _notify(self, identity: bytes, connection: int, kind: Kind, text: str) -> None:
+        self._notices.append((identity, frames.pack(kind, self._epoch, connection, 0, 0, text)))
+
+    def forget_silent(self, since: float) -> None:
+        for peer in [peer for peer in self.peers.values() if peer.heard < since]:
+            peer.closed = True
+            del self.peers[peer.identity]
+
+    def flush(self) -> Iterator[tuple[bytes, bytes]]:
+        """Identities and frames. They acknowledge all that was received, so commit first."""
+        notices, owed = self._notices, self._owed
+        self._notices, self._owed = [], {}
+        yield from notices
+        for peer in owed:
+            messages, peer.outbox = peer.outbox, []
+            if peer.closed:
+                continue
+            for start in range(0, len(messages) or 1, limits.FRAME_MESSAGES):
+                end = start + limits.FRAME_MESSAGES
+                ack = peer.received if end >= len(messages) else 0
+                body = messages[start:end]
+                frame = frames.pack(Kind.DATA, self._epoch, peer.connection, peer.sent, ack, body)
+                peer.sent += 1
+                yield peer.identity, frame

@@ -1,0 +1,173 @@
+"""Workers' messages become facts, and decisions become their orders."""
+
+import logging
+from collections.abc import Callable
+
+from moorage.coordinator.intake import payload_problem
+from moorage.coordinator.switchboard import Peer, Switchboard
+from moorage.core.state import Job
+from moorage.log.ledger import Ledger
+from moorage_protocol import events as e
+from moorage_protocol import messages as m
+from moorage_protocol.record import digest_of
+from moorage_protocol.work import Ending
+
+log = logging.getLogger("moorage")
+
+
+class WorkerDesk:
+    def __init__(
+        self, ledger: Ledger, board: Switchboard, is_dead: Callable[[e.Offer], bool], now: float
+    ) -> None:
+        self._ledger = ledger
+        self._cluster = ledger.cluster
+        self._board = board
+        self._is_dead = is_dead
+        self._peers: dict[str, Peer] = {}
+        self._heard = dict.fromkeys(ledger.cluster.state.workers, now)
+        self._greeting: tuple[Peer, m.Welcome] | None = None
+        self.admitted: set[str] = set()
+
+    def hello(self, peer: Peer, hello: m.WorkerHello, welcome: m.Welcome) -> None:
+        offer, state = hello.offer, self._cluster.state
+        if offer.incarnation != peer.incarnation or offer.report != digest_of(hello.report):
+            self.unreadable(peer, "its offer does not match its identity or its report")
+            return
+        for name in sorted(self._cluster.fleet.gpus.get(offer.gpu, ()) if offer.gpu else ()):
+            self._bury_if_dead(name)
+        if offer.report not in state.reports:
+            self._ledger.record(e.ReportDefined(offer.report, hello.report))
+        self._greeting = peer, welcome
+        cause = state.seq + 1
+        self._ledger.record(e.WorkerOffered(offer))
+        if peer.closed:
+            return
+        held, listed = self._cluster.fleet.loads[offer.name].jobs, set(hello.tickets)
+        for ticket in sorted(listed - held.keys()):
+            self._board.send(peer, m.Stop(ticket))
+        for ticket, job in sorted(held.items()):
+            if ticket < cause and ticket not in listed:  # It never arrived, so it never started.
+                self._dispatch(job)
+            if job.cancelling:
+                self._board.send(peer, m.Stop(ticket))
+
+    def unreadable(self, peer: Peer, problem: str) -> None:
+        self._ledger.record(e.OfferUnreadable(peer.incarnation, problem))
+        self._board.refuse(peer, problem)
+
+    def heard(self, peer: Peer, now: float) -> None:
+        if peer.name and not peer.closed:
+            self._heard[peer.name] = now
+
+    def receive(self, peer: Peer, message: m.FromWorker) -> None:
+        name = peer.name
+        assert name is not None
+        match message:
+            case m.Ended():
+                self._ended(name, message)
+            case m.Output(job, chunk):
+                if self._cluster.running(job, chunk.ticket, name):
+                    self._ledger.output.add(job, chunk)
+            case m.Listening(job, ticket, port):
+                if service := self._cluster.running(job, ticket, name):
+                    # A service may restart for ever, so its output goes with its older attempts.
+                    self._ledger.output.delete(job, service.attempts[0].ticket)
+                    self._ledger.record(e.ServiceStarted(job, ticket, port))
+            case m.Memory(available, residents):
+                worker = self._cluster.state.workers[name]
+                if (available, residents) != (worker.available, worker.residents):
+                    self._ledger.record(e.MemoryChanged(name, available, residents))
+            case m.Leaving(done=False):
+                self._ledger.record(e.WorkerLeaving(name))
+            case m.Leaving():
+                self._gone(e.WorkerGone(name, "left"))
+
+    def _ended(self, worker: str, ended: m.Ended) -> None:
+        if not self._cluster.running(ended.job, ended.ticket, worker):
+            return
+        ending, holdings = ended.ending, self._ledger.holdings
+        if ref := ending.payload:
+            if problem := payload_problem(holdings.files, ref, ended.data):
+                ending = Ending("crashed", ending.micros, detail=f"its result {problem}")
+            else:
+                holdings.add(ended.job, ref, ended.data)
+        self._ledger.record(e.AttemptEnded(ended.job, ended.ticket, worker, ending))
+
+    def decided(self, decision: e.Event) -> None:
+        match decision:
+            case e.Placed():
+                self._dispatch(self._cluster.state.jobs[decision.job])
+            case e.StopOrdered():
+                self._order(self._cluster.state.jobs[decision.job], m.Stop(decision.ticket))
+            case e.WorkerAdmitted(offer=offer):
+                assert self._greeting
+                peer, welcome = self._greeting
+                before = self._peers.get(offer.name)
+                if before and before.identity != peer.identity:
+                    self._board.refuse(before, f"a newer process has taken over {offer.name}")
+                peer.name, self._peers[offer.name] = offer.name, peer
+                self.admitted.add(offer.name)
+                self._board.send(peer, welcome)
+                log.info("worker %s joined", offer.name)
+            case e.WorkerRejected():
+                log.warning("rejected a worker: %s", decision.reason)
+                if self._greeting and self._greeting[0].incarnation == decision.incarnation:
+                    self._board.refuse(self._greeting[0], decision.reason)
+
+    def _order(self, job: Job, message: m.Message) -> None:
+        # If the worker is not connected, its next hello shows what it has missed.
+        if peer := self._peers.get(job.attempts[-1].placed.workers[0]):
+            self._board.send(peer, message)
+
+    def _dispatch(self, job: Job) -> None:
+        work, attempt, holdings = job.work, job.attempts[-1], self._ledger.holdings
+        dependencies = []
+        for other in work.after if work.kind == "function" else ():
+            entry = self._ledger.archive.get(other)
+            ref = entry.outcome.ending.payload if entry and entry.outcome.ending else None
+            data = holdings.get(work.id, ref) if ref else None
+            dependencies.append(m.Dependency(other, ref, data))
+        placed = attempt.placed
+        self._order(
+            job,
+            m.Dispatch(
+                attempt.ticket,
+                placed.attempt,
+                work,
+                placed.hold,
+                holdings.get(work.id, work.input),
+                placed.rule == "ahead",
+                tuple(dependencies),
+                job.attempts[-2].port if len(job.attempts) > 1 else 0,
+            ),
+        )
+
+    def _gone(self, fact: e.WorkerGone) -> None:
+        level = logging.INFO if fact.why == "left" else logging.WARNING
+        log.log(level, "worker %s is gone (%s)", fact.worker, fact.why)
+        if peer := self._peers.pop(fact.worker, None):
+            # One that left still gets its acknowledgement. Any other must say hello again.
+            peer.name, peer.closed = None, fact.why != "left"
+        self._heard.pop(fact.worker, None)
+        self._ledger.record(fact)
+
+    def _bury_if_dead(self, name: str) -> None:
+        worker = self._cluster.state.workers[name]
+        if worker.phase != "away" and self._is_dead(worker.offer):
+            self._gone(e.WorkerGone(name, "died"))
+
+    def bury_dead(self) -> None:
+        for name in list(self._cluster.state.workers):
+            self._bury_if_dead(name)
+
+    def expire_leases(self, now: float, lease: float) -> None:
+        for name, worker in list(self._cluster.state.workers.items()):
+            if now - self._heard.setdefault(name, now) > lease:
+                if worker.phase == "away":
+                    del self._heard[name]
+                    self._ledger.record(e.WorkerOverdue(name))
+                else:
+                    self._gone(e.WorkerGone(name, "silent"))
+
+    def extend_leases(self, seconds: float) -> None:
+        self._heard = {name: heard + seconds for name, heard in self._heard.items()}

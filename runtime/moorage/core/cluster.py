@@ -1,0 +1,241 @@
+"""The state, its indexes, and `apply`: the one way in which they change. It knows no policy."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from sortedcontainers import SortedList
+
+from moorage.core.fleet import Fleet, Load
+from moorage.core.lanes import Lane, Shape
+from moorage.core.state import Attempt, Inconsistent, Job, State, Worker
+from moorage_protocol import events as e
+from moorage_protocol.work import Ending, Phase
+
+_ATTEMPTS_KEPT = 20
+_RUNTIMES_KEPT = 4096
+
+NEXT_PHASES: dict[Phase, tuple[Phase | None, ...]] = {  # None: finished.
+    "blocked": ("queued", None),
+    "queued": ("running", None),
+    "running": ("settling",),
+    "settling": ("queued", "backoff", None),
+    "backoff": ("queued", None),
+}
+
+
+class Cluster:
+    """A `State`, with indexes that can be derived from it at any time."""
+
+    def __init__(self, state: State | None = None) -> None:
+        self.state = state = state or State()
+        self.fleet = Fleet()
+        self.lanes: dict[Shape, Lane] = {}
+        self.wanted: Counter[str] = Counter()
+        """How many unfinished jobs have each class of needs."""
+        self.dependents: dict[str, set[str]] = {}
+        self.backoffs: SortedList[tuple[int, str]] = SortedList()
+        for worker in state.workers.values():
+            self.fleet.add(worker, state.reports[worker.offer.report])
+        for job in state.jobs.values():
+            self._index(job)
+
+    def apply(self, event: e.Event) -> None:
+        self.state.seq += 1
+        try:
+            _APPLY[type(event)](self, event)
+        except KeyError as error:
+            raise Inconsistent(f"it names {error}, which does not exist at that point") from None
+
+    def running(self, job_id: str, ticket: int, worker: str) -> Job | None:
+        """The job, if that is its current attempt. A report on any other attempt is fenced off."""
+        load = self.fleet.loads.get(worker)
+        job = load.jobs.get(ticket) if load else None
+        return job if job and job.work.id == job_id else None
+
+    def _index(self, job: Job) -> None:
+        self.state.jobs[job.work.id] = job
+        self.wanted[job.work.needs] += 1
+        for dependency in job.waiting_for or ():
+            self.dependents.setdefault(dependency, set()).add(job.work.id)
+        self._enter(job)
+
+    def _enter(self, job: Job) -> None:
+        if job.phase == "queued":
+            shape = Shape.of(job)
+            if shape not in self.lanes:
+                self.lanes[shape] = Lane(shape)
+            self.lanes[shape].add(job)
+        elif job.phase == "running":
+            self.fleet.hold(job)
+        elif job.phase == "backoff":
+            self.backoffs.add((job.until, job.work.id))
+
+    def _turn(self, job: Job, phase: Phase | None) -> None:
+        if phase not in NEXT_PHASES[job.phase]:
+            raise Inconsistent(f"job {job.work.id} is {job.phase}, so cannot be {phase or 'over'}")
+        if job.phase == "queued":
+            lane = self.lanes[Shape.of(job)]
+            lane.remove(job)
+            if not lane:
+                del self.lanes[lane.shape]
+        elif job.phase == "running":
+            self.fleet.release(job)
+        elif job.phase == "backoff":
+            self.backoffs.remove((job.until, job.work.id))
+        if phase:
+            job.phase = phase
+            self._enter(job)
+
+    def _replace(self, worker: Worker) -> None:
+        name = worker.offer.name
+        held = self.fleet.remove(name) if name in self.state.workers else []
+        self.state.workers[name] = worker
+        self.fleet.add(worker, self.state.reports[worker.offer.report])
+        for job in held:
+            self.fleet.hold(job)
+
+    def _current(self, job_id: str, ticket: int) -> Job:
+        job = self.state.jobs[job_id]
+        if job.phase != "running" or job.attempts[-1].ticket != ticket:
+            raise Inconsistent(f"attempt {ticket} of job {job_id} is not running")
+        return job
+
+    def _end(self, job: Job, ending: Ending) -> None:
+        self._turn(job, "settling")
+        if ending.status == "returned":
+            job.attempts.pop()
+        else:
+            job.attempts[-1].ending = ending
+
+    def _started(self, event: e.CoordinatorStarted) -> None:
+        self.state.epoch, self.state.policy = event.epoch, event.policy
+        for load in self.fleet.loads.values():
+            if load.worker.phase == "present":
+                load.worker.phase = "rejoining"
+                self.fleet.sort(load)
+
+    def _needs_defined(self, event: e.NeedsDefined) -> None:
+        self.state.needs[event.digest] = event.needs
+        self.state.verdicts[event.digest] = {}
+
+    def _report_defined(self, event: e.ReportDefined) -> None:
+        self.state.reports[event.digest] = event.report
+
+    def _verdict(self, event: e.Verdict) -> None:
+        self.state.verdicts[event.needs][event.report] = event.misses
+
+    def _admitted(self, event: e.WorkerAdmitted) -> None:
+        self._replace(Worker(event.offer, "present", event.offer.available))
+
+    def _leaving(self, event: e.WorkerLeaving | e.WorkerGone) -> None:
+        load = self.fleet.loads[event.worker]
+        load.worker.phase = "away" if isinstance(event, e.WorkerGone) else "leaving"
+        self.fleet.sort(load)
+
+    def _overdue(self, event: e.WorkerOverdue) -> None:
+        if self.state.workers[event.worker].phase != "away":
+            raise Inconsistent(f"worker {event.worker} is not away")
+        self.fleet.remove(event.worker)
+        del self.state.workers[event.worker]
+
+    def _memory(self, event: e.MemoryChanged) -> None:
+        old = self.state.workers[event.worker]
+        self._replace(Worker(old.offer, old.phase, event.available, event.residents, old.stalled))
+
+    def _submitted(self, event: e.JobSubmitted) -> None:
+        work, state = event.work, self.state
+        if work.id in state.jobs or work.needs not in state.needs:
+            raise Inconsistent(f"job {work.id} exists already, or its needs do not")
+        job = Job(work, state.seq, state.time, "blocked" if work.after else "queued")
+        if work.after:
+            job.waiting_for = set(work.after).difference(job for job, _ in event.settled)
+        self._index(job)
+
+    def _cancel(self, event: e.CancelRequested) -> None:
+        self.state.jobs[event.job].cancelling = True
+
+    def _placed(self, event: e.Placed) -> None:
+        job, offer = self.state.jobs[event.job], self.state.workers[event.workers[0]].offer
+        job.attempts.append(Attempt(self.state.seq, self.state.time, event, offer.host, offer.gpu))
+        del job.attempts[:-_ATTEMPTS_KEPT]
+        self._turn(job, "running")
+
+    def _ended(self, event: e.AttemptEnded) -> None:
+        job, ending = self._current(event.job, event.ticket), event.ending
+        load: Load = self.fleet.loads[event.worker]
+        if event.ticket not in load.jobs:
+            raise Inconsistent(f"attempt {event.ticket} is not on {event.worker}")
+        load.worker.stalled = ending.status == "returned"
+        self._end(job, ending)
+        if ending.status != "returned" and job.work.kind == "function":
+            runtimes = self.state.runtimes
+            before = runtimes.pop(job.work.code, ending.micros)
+            runtimes[job.work.code] = (3 * before + ending.micros) // 4
+            if len(runtimes) > _RUNTIMES_KEPT:
+                del runtimes[next(iter(runtimes))]
+
+    def _lost(self, event: e.AttemptLost) -> None:
+        self._end(self._current(event.job, event.ticket), event.ending)
+
+    def _listening(self, event: e.ServiceStarted) -> None:
+        self._current(event.job, event.ticket).attempts[-1].port = event.port
+
+    def _queued(self, event: e.Queued) -> None:
+        job = self.state.jobs[event.job]
+        job.counted = event.counted
+        self._turn(job, "queued")
+
+    def _backed_off(self, event: e.BackedOff) -> None:
+        job = self.state.jobs[event.job]
+        job.counted, job.streak, job.until = event.counted, event.streak, event.until
+        self._turn(job, "backoff")
+
+    def _finished(self, event: e.JobFinished) -> None:
+        state = self.state
+        job = state.jobs[event.job]
+        self._turn(job, None)
+        del state.jobs[event.job]
+        state.finished[event.outcome.state] = state.finished.get(event.outcome.state, 0) + 1
+        self.wanted[job.work.needs] -= 1
+        if not self.wanted[job.work.needs]:
+            del self.wanted[job.work.needs]
+        for dependency in job.waiting_for or ():
+            self.dependents[dependency].remove(event.job)
+        for dependent in self.dependents.pop(event.job, ()):
+            if waiting_for := state.jobs[dependent].waiting_for:
+                waiting_for.remove(event.job)
+
+    def _expired(self, event: e.PayloadsExpired) -> None:
+        self.state.expired_through = event.through
+
+    def _nothing(self, event: e.Event) -> None:
+        """For an event that only the decisions after it, or a worker, act on."""
+
+
+_APPLY: dict[type, Callable[[Cluster, Any], None]] = {
+    e.CoordinatorStarted: Cluster._started,
+    e.NeedsDefined: Cluster._needs_defined,
+    e.ReportDefined: Cluster._report_defined,
+    e.WorkerOffered: Cluster._nothing,
+    e.OfferUnreadable: Cluster._nothing,
+    e.WorkerLeaving: Cluster._leaving,
+    e.WorkerGone: Cluster._leaving,
+    e.WorkerOverdue: Cluster._overdue,
+    e.MemoryChanged: Cluster._memory,
+    e.JobSubmitted: Cluster._submitted,
+    e.CancelRequested: Cluster._cancel,
+    e.AttemptEnded: Cluster._ended,
+    e.ServiceStarted: Cluster._listening,
+    e.BackoffElapsed: Cluster._nothing,
+    e.PayloadsExpired: Cluster._expired,
+    e.Verdict: Cluster._verdict,
+    e.WorkerAdmitted: Cluster._admitted,
+    e.WorkerRejected: Cluster._nothing,
+    e.Placed: Cluster._placed,
+    e.AttemptLost: Cluster._lost,
+    e.StopOrdered: Cluster._nothing,
+    e.Queued: Cluster._queued,
+    e.BackedOff: Cluster._backed_off,
+    e.JobFinished: Cluster._finished,
+}

@@ -1,0 +1,217 @@
+"""What follows from each fact, under policy 1.
+
+`decide` changes nothing itself. It yields one decision at a time, and its caller applies each one
+before asking for the next, so that later decisions see the effects of earlier ones.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from moorage.core.cluster import Cluster
+from moorage.core.lanes import Shape
+from moorage.core.placement import granted, place
+from moorage.core.state import Inconsistent, Job
+from moorage_protocol import events as e
+from moorage_protocol.capabilities.matching import match, match_amounts
+from moorage_protocol.units import show_bytes
+from moorage_protocol.work import Ending, Outcome
+
+POLICY = 1
+FIRST_BACKOFF_MS = 500
+LONGEST_BACKOFF_MS = 30_000
+STEADY_MS = 60_000
+"""A service that has run for this long starts again from the first back-off."""
+
+Decisions = Iterator[e.Event]
+
+_GONE = {"silent": "it fell silent", "died": "it died", "left": "it shut down"}
+_CANCELLED = Outcome("cancelled")
+
+
+def decide(cluster: Cluster, fact: e.Event) -> Decisions:
+    """The decisions that `fact`, which has just been applied, causes."""
+    if cluster.state.policy != POLICY:
+        raise Inconsistent(f"placement policy {cluster.state.policy} needs a newer Moorage")
+    rule = _DECIDE.get(type(fact))
+    return rule(cluster, fact, cluster.state.seq) if rule else iter(())
+
+
+def _verdicts(cluster: Cluster, cause: int, needs: str) -> Decisions:
+    state = cluster.state
+    for report in sorted(cluster.fleet.classes.keys() - state.verdicts[needs].keys()):
+        yield e.Verdict(cause, needs, report, match(state.needs[needs], state.reports[report]))
+
+
+def _refusal(cluster: Cluster, job: Job) -> Outcome | None:
+    """The outcome of a job that no worker, present or briefly away, could ever run."""
+    work = job.work
+    if work.wait or (work.service and job.attempts):
+        return None
+    kinds = granted(cluster, work.needs)
+    if work.memory or work.cpus or work.host_memory:
+        needs = cluster.state.needs_of(work)
+        kinds = [kind for kind in kinds if not match_amounts(needs, kind.report)]
+    if kinds:
+        return None
+    sizes = ((digest, len(kind.members)) for digest, kind in cluster.fleet.classes.items())
+    return Outcome("refused", fleet=tuple(sorted(sizes)))
+
+
+def _finish(cluster: Cluster, cause: int, job_id: str, outcome: Outcome) -> Decisions:
+    """Finish a job, and release or fail those that wait for it."""
+    jobs = cluster.state.jobs
+    finishing = deque([(job_id, outcome)])
+    while finishing:
+        job_id, outcome = finishing.popleft()
+        if job_id not in jobs:  # It depended on two jobs that failed.
+            continue
+        dependents = sorted(cluster.dependents.get(job_id, ()), key=lambda other: jobs[other].seq)
+        yield e.JobFinished(cause, job_id, outcome)
+        for dependent in dependents:
+            if outcome.state != "succeeded":
+                finishing.append((dependent, Outcome("failed", dependency=job_id)))
+            elif not jobs[dependent].waiting_for:
+                yield e.Queued(cause, dependent)
+
+
+def _refuse_stranded(cluster: Cluster, cause: int) -> Decisions:
+    jobs = cluster.state.jobs
+    for job in list(jobs.values()):
+        waits = job.phase in ("blocked", "queued") and job.work.id in jobs
+        if waits and (refusal := _refusal(cluster, job)):
+            yield from _finish(cluster, cause, job.work.id, refusal)
+
+
+def _settle(cluster: Cluster, cause: int, job: Job, ending: Ending) -> Decisions:
+    """After an attempt: the job's outcome, or another try."""
+    work, status = job.work, ending.status
+    counted = job.counted + (status != "returned")
+    if job.cancelling and (work.service or status != "succeeded"):
+        yield from _finish(cluster, cause, work.id, _CANCELLED)
+    elif work.service and status != "returned" and (status != "unstartable" or job.counted):
+        steady = cluster.state.time - job.attempts[-1].time >= STEADY_MS
+        streak = 0 if steady else min(job.streak, 16)
+        until = cluster.state.time + min(FIRST_BACKOFF_MS << streak, LONGEST_BACKOFF_MS)
+        yield e.BackedOff(cause, work.id, counted, streak + 1, until)
+    elif status == "returned" or (status in ("crashed", "lost") and counted <= work.retries):
+        if refusal := _refusal(cluster, job):
+            yield from _finish(cluster, cause, work.id, refusal)
+        else:
+            yield e.Queued(cause, work.id, counted)
+    else:
+        outcome = Outcome("succeeded" if status == "succeeded" else "failed", ending)
+        yield from _finish(cluster, cause, work.id, outcome)
+
+
+def _lose_attempts(cluster: Cluster, cause: int, worker: str, detail: str) -> Decisions:
+    ending = Ending("lost", detail=detail)
+    for ticket, job in sorted(cluster.fleet.loads[worker].jobs.items()):
+        yield e.AttemptLost(cause, job.work.id, ticket, ending)
+        yield from _settle(cluster, cause, job, ending)
+
+
+def _objection(cluster: Cluster, offer: e.Offer) -> str | None:
+    workers, reports = cluster.state.workers, cluster.state.reports
+    holder = workers.get(offer.name)
+    if holder and holder.phase == "present" and holder.offer.incarnation > offer.incarnation:
+        return f"a newer process has taken over the name {offer.name}"
+    names = sorted(cluster.fleet.gpus.get(offer.gpu, ())) if offer.gpu else []
+    others = [workers[n].offer for n in names if n != offer.name and workers[n].phase != "away"]
+    if others and not all(sharer.gpu_memory for sharer in (offer, *others)):
+        return (
+            f"{others[0].name} already serves {offer.gpu}. Workers share a GPU only when each "
+            "is given --memory-limit."
+        )
+    total = sum(reports[sharer.report].device.memory for sharer in (offer, *others))
+    if others and total > offer.gpu_memory:
+        return (
+            f"the memory limits on {offer.gpu} would add up to {show_bytes(total)}, and it has "
+            f"{show_bytes(offer.gpu_memory)}. Give a lower --memory-limit."
+        )
+    return None
+
+
+def _offered(cluster: Cluster, fact: e.WorkerOffered, cause: int) -> Decisions:
+    offer = fact.offer
+    if objection := _objection(cluster, offer):
+        yield e.WorkerRejected(cause, offer.incarnation, objection)
+        return
+    before = cluster.state.workers.get(offer.name)
+    if before and before.offer.incarnation != offer.incarnation:
+        yield from _lose_attempts(cluster, cause, offer.name, "its successor joined")
+    yield e.WorkerAdmitted(cause, offer)
+    for needs in sorted(cluster.wanted):
+        yield from _verdicts(cluster, cause, needs)
+    if before and before.offer.report not in cluster.fleet.classes:
+        yield from _refuse_stranded(cluster, cause)
+    yield from place(cluster, cause)
+
+
+def _unreadable(cluster: Cluster, fact: e.OfferUnreadable, cause: int) -> Decisions:
+    yield e.WorkerRejected(cause, fact.incarnation, fact.problem)
+
+
+def _gone(cluster: Cluster, fact: e.WorkerGone, cause: int) -> Decisions:
+    yield from _lose_attempts(cluster, cause, fact.worker, _GONE[fact.why])
+    yield from place(cluster, cause)
+
+
+def _overdue(cluster: Cluster, fact: e.WorkerOverdue, cause: int) -> Decisions:
+    yield from _refuse_stranded(cluster, cause)
+    yield from place(cluster, cause)
+
+
+def _memory(cluster: Cluster, fact: e.MemoryChanged, cause: int) -> Decisions:
+    return place(cluster, cause)
+
+
+def _submitted(cluster: Cluster, fact: e.JobSubmitted, cause: int) -> Decisions:
+    work = fact.work
+    job = cluster.state.jobs[work.id]
+    yield from _verdicts(cluster, cause, work.needs)
+    outcome = _refusal(cluster, job)
+    for dependency, state in fact.settled:
+        if state != "succeeded":
+            outcome = outcome or Outcome("failed", dependency=dependency)
+    if outcome:
+        yield e.JobFinished(cause, work.id, outcome)
+    elif not job.waiting_for:
+        if job.phase == "blocked":
+            yield e.Queued(cause, work.id)
+        yield from place(cluster, cause, Shape.of(job))
+
+
+def _cancel(cluster: Cluster, fact: e.CancelRequested, cause: int) -> Decisions:
+    job = cluster.state.jobs[fact.job]
+    if job.phase == "running":
+        yield e.StopOrdered(cause, fact.job, job.attempts[-1].ticket)
+    else:
+        yield from _finish(cluster, cause, fact.job, _CANCELLED)
+        yield from place(cluster, cause)
+
+
+def _ended(cluster: Cluster, fact: e.AttemptEnded, cause: int) -> Decisions:
+    yield from _settle(cluster, cause, cluster.state.jobs[fact.job], fact.ending)
+    yield from place(cluster, cause)
+
+
+def _backoff_elapsed(cluster: Cluster, fact: e.BackoffElapsed, cause: int) -> Decisions:
+    job = cluster.state.jobs.get(fact.job)
+    if job is None or job.phase != "backoff":
+        raise Inconsistent(f"job {fact.job} is not backing off")
+    yield e.Queued(cause, fact.job, job.counted)
+    yield from place(cluster, cause)
+
+
+_DECIDE: dict[type, Callable[[Cluster, Any, int], Decisions]] = {
+    e.WorkerOffered: _offered,
+    e.OfferUnreadable: _unreadable,
+    e.WorkerGone: _gone,
+    e.WorkerOverdue: _overdue,
+    e.MemoryChanged: _memory,
+    e.JobSubmitted: _submitted,
+    e.CancelRequested: _cancel,
+    e.AttemptEnded: _ended,
+    e.BackoffElapsed: _backoff_elapsed,
+}

@@ -1,0 +1,221 @@
+"""Why a job waits, ran where it did, or cannot run: worked out from the state on request."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from moorage.core import placement
+from moorage.core.cluster import Cluster
+from moorage.core.fleet import Load
+from moorage.core.lanes import Shape
+from moorage.core.state import Attempt, Job, State
+from moorage_protocol.capabilities.matching import Miss, match, match_amounts
+from moorage_protocol.capabilities.needs import Needs
+from moorage_protocol.units import show_bytes, show_seconds
+from moorage_protocol.views import AttemptInfo, ClassVerdict, Explanation, JobInfo, WorkerInfo
+from moorage_protocol.wording import ending_text, plural
+from moorage_protocol.work import Outcome
+
+_LISTED = 5
+_ADVICE = "Lower the needs, add a worker, or submit with wait=True (--wait)."
+_ABSENT = {
+    "rejoining": "has not rejoined since the coordinator started",
+    "leaving": "is shutting down",
+    "away": "is away; it is waited for until its lease runs out",
+}
+
+
+def worker_info(load: Load) -> WorkerInfo:
+    worker, device = load.worker, load.kind.report.device
+    return WorkerInfo(
+        id=load.name,
+        state=worker.phase,
+        host=worker.offer.host,
+        pid=worker.offer.pid,
+        model=device.model,
+        simulated=device.simulated,
+        gpu=worker.offer.gpu,
+        memory=device.memory,
+        available=worker.available,
+        reserved=worker.available if load.whole else load.reserved,
+        jobs=tuple(job.work.id for job in load.jobs.values()),
+        residents=worker.residents,
+        report=load.kind.report,
+    )
+
+
+def _cause(outcome: Outcome | None) -> str:
+    if outcome is None or outcome.state != "failed":
+        return ""
+    if outcome.ending:
+        return ending_text(outcome.ending)
+    return f"job {outcome.dependency}, which it depends on, did not succeed"
+
+
+def job_info(
+    state: State, job: Job, outcome: Outcome | None = None, finished: int | None = None
+) -> JobInfo:
+    work = job.work
+    last = job.attempts[-1] if job.attempts and (outcome or job.phase == "running") else None
+    return JobInfo(
+        id=work.id,
+        name=work.name,
+        state=outcome.state if outcome else job.phase,
+        kind="service" if work.service else work.kind,
+        user=work.submitter,
+        tenant=work.tenant,
+        tags=work.tags,
+        submitted=job.time,
+        finished=finished,
+        attempts=job.attempts[-1].placed.attempt if job.attempts else 0,
+        worker=last.placed.workers[0] if last else None,
+        simulated=bool(last and state.reports[last.placed.report].device.simulated),
+        address=f"{last.host}:{last.port}" if last and last.port and not outcome else None,
+        cause=_cause(outcome),
+    )
+
+
+def _attempt_info(state: State, attempt: Attempt) -> AttemptInfo:
+    placed = attempt.placed
+    device = state.reports[placed.report].device
+    return AttemptInfo(
+        number=placed.attempt,
+        ticket=attempt.ticket,
+        worker=placed.workers[0],
+        host=attempt.host,
+        gpu=attempt.gpu,
+        model=device.model,
+        simulated=device.simulated,
+        hold=placed.hold,
+        rule=placed.rule,
+        placed=attempt.time,
+        ending=attempt.ending,
+    )
+
+
+def _classes(
+    state: State,
+    needs: Needs,
+    fleet: Iterable[tuple[str, int]],
+    logged: dict[str, tuple[Miss, ...]],
+) -> tuple[ClassVerdict, ...]:
+    """One row for the classes that look alike from these needs. Logged verdicts come first."""
+    rows: Counter[tuple[str, bool, tuple[Miss, ...]]] = Counter()
+    for digest, size in fleet:
+        report = state.reports[digest]
+        misses = logged[digest] if digest in logged else match(needs, report)
+        misses += match_amounts(needs, report)
+        rows[report.device.model, report.device.simulated, misses] += size
+    verdicts = (ClassVerdict(model, sim, n, misses) for (model, sim, misses), n in rows.items())
+    return tuple(sorted(verdicts, key=lambda verdict: (bool(verdict.misses), verdict.model)))
+
+
+def _fleet(cluster: Cluster) -> list[tuple[str, int]]:
+    return [(digest, len(kind.members)) for digest, kind in cluster.fleet.classes.items()]
+
+
+def _verdict_summary(subject: str, classes: tuple[ClassVerdict, ...]) -> str:
+    total = sum(verdict.workers for verdict in classes)
+    if capable := sum(verdict.workers for verdict in classes if not verdict.misses):
+        return f"{subject} can run on {capable} of {plural(total, 'worker')}"
+    if not total:
+        return f"{subject} cannot run: no worker has joined"
+    return f"{subject} cannot run on {f'any of {total} workers' if total > 1 else 'the 1 worker'}"
+
+
+def explain_needs(cluster: Cluster, needs: Needs) -> Explanation:
+    classes = _classes(cluster.state, needs, _fleet(cluster), {})
+    satisfiable = any(not verdict.misses for verdict in classes)
+    summary = _verdict_summary(f"a job that needs {needs}", classes)
+    return Explanation(None, needs, satisfiable, summary, classes)
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+    return ", ".join(names[:_LISTED]) + more
+
+
+def _obstacle(cluster: Cluster, job: Job, load: Load) -> str:
+    """What keeps a capable worker from starting the job now."""
+    work, worker, report = job.work, load.worker, load.kind.report
+    hold, cpus = placement.holding(cluster, Shape.of(job), report)
+    if worker.phase != "present":
+        return _ABSENT[worker.phase]
+    holders = _some([j.work.id for j in load.jobs.values() if j.attempts[-1].placed.hold != "host"])
+    outside = f"{show_bytes(report.device.memory - worker.available)} in use outside Moorage"
+    if hold != "host" and (load.whole or (hold == "whole" and load.reserved)):
+        return f"is busy with {holders}"
+    if hold == "whole" and not placement.is_usable(load):
+        return f"has {outside}"
+    if hold == "share" and load.free < work.memory:
+        uses = [f"{show_bytes(load.reserved)} reserved by {holders}"] if load.reserved else []
+        uses += [outside] if worker.available < report.device.memory else []
+        return f"has {show_bytes(max(load.free, 0))} free: {'; '.join(uses)}"
+    if not placement.host_fits(load, cpus, 0):
+        return f"is on a host with {load.host.cpus} of {report.cpus} CPUs reserved"
+    reserved, total = show_bytes(load.host.memory), show_bytes(report.host_memory)
+    return f"is on a host with {reserved} of {total} of memory reserved"
+
+
+def _queue_reasons(cluster: Cluster, job: Job, ahead: list[str]) -> Iterator[str]:
+    """Also fills `ahead` with the first of the jobs that are in line before this one."""
+    state = cluster.state
+    needs = state.needs_of(job.work)
+    kinds = placement.granted(cluster, job.work.needs)
+    kinds = [kind for kind in kinds if not match_amounts(needs, kind.report)]
+    names = [name for kind in kinds for name in sorted(kind.members)]
+    if not names:
+        yield "It waits for a worker that can run it to join."
+    for name in names[:_LISTED]:
+        yield f"{name} {_obstacle(cluster, job, cluster.fleet.loads[name])}"
+    if len(names) > _LISTED:
+        yield f"{plural(len(names) - _LISTED, 'more worker')} cannot take it now"
+    rivals = {
+        digest
+        for digest in cluster.wanted
+        if any(state.verdicts[digest].get(kind.digest) == () for kind in kinds)
+    }
+    rank = job.rank
+    earlier = [
+        other.rank
+        for other in state.jobs.values()
+        if other.phase == "queued" and other.work.needs in rivals and other.rank < rank
+    ]
+    ahead += (job_id for _, _, job_id in heapq.nsmallest(_LISTED, earlier))
+    if earlier:
+        more = ", ..." if len(earlier) > _LISTED else ""
+        yield f"{plural(len(earlier), 'queued job')} ahead of it: {', '.join(ahead)}{more}"
+
+
+def explain_job(
+    cluster: Cluster, job: Job, outcome: Outcome | None, finished: int | None, error: str = ""
+) -> Explanation:
+    state, work = cluster.state, job.work
+    info, needs = job_info(state, job, outcome, finished), state.needs_of(work)
+    subject = f"job {work.id} ({work.name})"
+    summary = f"{subject} is {info.state}"
+    fleet = _fleet(cluster) if info.state in ("queued", "blocked") else []
+    reasons: list[str] = []
+    ahead: list[str] = []
+    if outcome:
+        fleet = list(outcome.fleet)
+        summary = f"{subject} {'was ' if outcome.state == 'cancelled' else ''}{outcome.state}"
+        summary += f": {info.cause}" if info.cause else ""
+    elif job.phase == "queued":
+        reasons += _queue_reasons(cluster, job, ahead)
+    elif job.phase == "blocked":
+        reasons.append(f"It waits for {_some(sorted(job.waiting_for or ()))} to finish.")
+    elif job.phase == "backoff":
+        summary = f"{subject} starts again in {show_seconds(max(job.until - state.time, 0) / 1e3)}"
+    elif job.cancelling:
+        reasons.append("It is being cancelled.")
+    classes = _classes(state, needs, fleet, state.verdicts[work.needs])
+    if info.state == "refused":
+        summary, reasons = _verdict_summary(subject, classes), [_ADVICE]
+    satisfiable = info.state != "refused" and (
+        any(not verdict.misses for verdict in classes) or info.state not in ("queued", "blocked")
+    )
+    attempts = tuple(_attempt_info(state, attempt) for attempt in job.attempts)
+    return Explanation(
+        info, needs, satisfiable, summary, classes, tuple(reasons), tuple(ahead), attempts, error
+    )

@@ -1,0 +1,148 @@
+"""Who holds what, and each class's workers in the orders that placement asks for."""
+
+from dataclasses import dataclass, field
+
+from sortedcontainers import SortedList
+
+from moorage.core.state import Job, Worker
+from moorage_protocol.capabilities.report import Report
+
+Entry = tuple[int, str]
+
+
+@dataclass(slots=True)
+class Host:
+    workers: set[str] = field(default_factory=set)
+    cpus: int = 0
+    memory: int = 0
+
+
+@dataclass(slots=True)
+class WorkerClass:
+    digest: str
+    report: Report
+    members: set[str] = field(default_factory=set)
+    """In any phase. The lists hold only those that are present."""
+    idle: SortedList[Entry] = field(default_factory=SortedList)
+    """Those whose device nothing holds, the most available memory first."""
+    room: SortedList[Entry] = field(default_factory=SortedList)
+    """Those that no job holds whole, the least free memory first."""
+    brief: SortedList[Entry] = field(default_factory=SortedList)
+    """Those that hold only short jobs, the least expected work first."""
+    hosts: SortedList[Entry] = field(default_factory=SortedList)
+    """All, the fewest CPUs reserved on their host first."""
+
+
+@dataclass(slots=True)
+class Load:
+    """What one worker holds."""
+
+    worker: Worker
+    kind: WorkerClass
+    host: Host
+    jobs: dict[int, Job] = field(default_factory=dict)
+    """By ticket."""
+    whole: int = 0
+    short: int = 0
+    cost: int = 0
+    reserved: int = 0
+    keys: tuple[int | None, ...] = (None, None, None, None)
+
+    @property
+    def name(self) -> str:
+        return self.worker.offer.name
+
+    @property
+    def free(self) -> int:
+        return self.worker.available - self.reserved
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.loads: dict[str, Load] = {}
+        self.classes: dict[str, WorkerClass] = {}
+        self.gpus: dict[str, set[str]] = {}
+        self.residents: dict[tuple[str, str], set[str]] = {}
+        self._hosts: dict[str, Host] = {}
+
+    def add(self, worker: Worker, report: Report) -> None:
+        offer = worker.offer
+        if offer.report not in self.classes:
+            self.classes[offer.report] = WorkerClass(offer.report, report)
+        load = Load(worker, self.classes[offer.report], self._hosts.setdefault(offer.host, Host()))
+        self.loads[offer.name] = load
+        load.kind.members.add(offer.name)
+        load.host.workers.add(offer.name)
+        self.gpus.setdefault(offer.gpu, set()).add(offer.name)
+        for resident in worker.residents:
+            self.residents.setdefault((resident.tenant, resident.key), set()).add(offer.name)
+        self.sort(load)
+
+    def remove(self, name: str) -> list[Job]:
+        """Take a worker out, and return the jobs that it held."""
+        load = self.loads[name]
+        jobs = list(load.jobs.values())
+        for job in jobs:
+            self.release(job)
+        self._move(load, (None, None, None, None))
+        del self.loads[name]
+        load.host.workers.remove(name)
+        self.gpus[load.worker.offer.gpu].remove(name)
+        load.kind.members.remove(name)
+        if not load.kind.members:
+            del self.classes[load.kind.digest]
+        for key in {(resident.tenant, resident.key) for resident in load.worker.residents}:
+            self.residents[key].remove(name)
+            if not self.residents[key]:
+                del self.residents[key]
+        return jobs
+
+    def hold(self, job: Job) -> None:
+        attempt = job.attempts[-1]
+        load = self.loads[attempt.placed.workers[0]]
+        load.jobs[attempt.ticket] = job
+        self._count(load, job, 1)
+
+    def release(self, job: Job) -> None:
+        attempt = job.attempts[-1]
+        load = self.loads[attempt.placed.workers[0]]
+        del load.jobs[attempt.ticket]
+        self._count(load, job, -1)
+
+    def _count(self, load: Load, job: Job, sign: int) -> None:
+        placed = job.attempts[-1].placed
+        load.reserved += sign * job.work.memory
+        load.host.memory += sign * job.work.host_memory
+        if placed.hold == "whole":
+            load.whole += sign
+            load.short += sign * (placed.cost > 0)
+            load.cost += sign * placed.cost
+        if placed.cpus:
+            load.host.cpus += sign * placed.cpus
+            for name in load.host.workers:
+                self.sort(self.loads[name])
+        else:
+            self.sort(load)
+
+    def sort(self, load: Load) -> None:
+        """Bring a worker's places in its class's lists up to date."""
+        worker = load.worker
+        if worker.phase != "present":
+            keys: tuple[int | None, ...] = (None, None, None, None)
+        elif load.whole:
+            brief = load.whole == load.short and not worker.stalled
+            keys = (None, None, load.cost if brief else None, load.host.cpus)
+        else:
+            keys = (None if load.reserved else -worker.available, load.free, None, load.host.cpus)
+        self._move(load, keys)
+
+    def _move(self, load: Load, keys: tuple[int | None, ...]) -> None:
+        kind, name = load.kind, load.name
+        lists = (kind.idle, kind.room, kind.brief, kind.hosts)
+        for entries, old, new in zip(lists, load.keys, keys, strict=True):
+            if old != new:
+                if old is not None:
+                    entries.remove((old, name))
+                if new is not None:
+                    entries.add((new, name))
+        load.keys = keys

@@ -1,0 +1,36 @@
+"""Rules that hold under any placement policy. Tests and the audit check every placement by them."""
+
+from moorage.core.cluster import Cluster
+from moorage.core.state import Inconsistent
+from moorage_protocol.capabilities.matching import match_amounts
+from moorage_protocol.events import Placed
+
+
+def check_placement(cluster: Cluster, placed: Placed) -> None:
+    """Raise unless the placement that was just applied is allowed."""
+    state = cluster.state
+    job, load = state.jobs[placed.job], cluster.fleet.loads[placed.workers[0]]
+    work, report = job.work, load.kind.report
+    amounts = work.memory or work.cpus or work.host_memory
+    rules = {
+        "the worker is not present": load.worker.phase != "present",
+        "the worker's report does not cover its needs": (
+            state.verdicts[work.needs].get(load.kind.digest) != ()
+            or (amounts and match_amounts(state.needs_of(work), report))
+        ),
+        "the device's memory is over-committed": work.memory and load.free < 0,
+        "the host's CPUs are over-committed": placed.cpus and load.host.cpus > report.cpus,
+        "the host's memory is over-committed": (
+            work.host_memory and load.host.memory > report.host_memory
+        ),
+        "the worker is held whole by another job": (
+            (load.whole and load.reserved)
+            or (placed.hold == "whole" and load.whole > 1 and placed.rule != "ahead")
+        ),
+        "it may not be retried, yet was queued ahead": placed.rule == "ahead" and not work.retries,
+        "it has no attempts left": placed.attempt > work.retries + 1 and not work.service,
+        "its dependencies have not finished": job.waiting_for,
+    }
+    for problem, broken in rules.items():
+        if broken:
+            raise Inconsistent(f"job {work.id} was placed on {load.name}, but {problem}")

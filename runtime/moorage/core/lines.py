@@ -1,0 +1,46 @@
+"""Events as lines of text, for `moorage events` and for scenario files."""
+
+import msgspec
+
+from moorage_protocol import events as e
+from moorage_protocol.wording import ending_text, model_text
+
+
+def _fields(record: msgspec.Struct) -> str:
+    values = msgspec.to_builtins(record).items()
+    return " ".join(
+        f"{key}={value if isinstance(value, str) else msgspec.json.encode(value).decode()}"
+        for key, value in values
+        if key not in ("type", "cause")
+    )
+
+
+def _details(event: e.Event) -> str:
+    match event:
+        case e.NeedsDefined(digest, needs):
+            return f"{digest}: {needs}"
+        case e.ReportDefined(digest, report):
+            device = model_text(report.device.model, report.device.simulated)
+            return f"{digest}: {device}, Python {report.python}"
+        case e.WorkerOffered(offer):
+            return f"{offer.name} on {offer.host}, report {offer.report}"
+        case e.WorkerAdmitted(offer=offer):
+            return offer.name
+        case e.JobSubmitted(work):
+            return f"{work.id} ({work.name}) by {work.submitter}, needs {work.needs}"
+        case e.Verdict(needs=needs, report=report, misses=misses):
+            return f"{needs} on {report}: {'; '.join(map(str, misses)) or 'granted'}"
+        case e.Placed():
+            where = f"{', '.join(event.workers)} ({event.hold}, {event.rule})"
+            return f"{event.job} attempt {event.attempt} on {where}"
+        case e.AttemptEnded() | e.AttemptLost():
+            return f"{event.job} {ending_text(event.ending)}"
+        case e.JobFinished(job=job, outcome=outcome):
+            return f"{job} {outcome.state}" + (outcome.dependency and f" with {outcome.dependency}")
+    return _fields(event)
+
+
+def line(event: e.Event) -> str:
+    """A decision is indented under the fact that caused it."""
+    indent = "  " if isinstance(event, e.Decision) else ""
+    return f"{indent}{event.__struct_config__.tag} {_details(event)}"

@@ -1,0 +1,66 @@
+"""The errors that a client raises. A job's own exception comes back as itself."""
+
+from moorage_protocol.errors import Error
+from moorage_protocol.views import Explanation
+
+
+class Unreachable(Error, ConnectionError):
+    """No coordinator answered."""
+
+
+class ClientClosed(Error, RuntimeError):
+    """The client was closed. Accepted jobs go on; `client.job(id)` finds them again."""
+
+
+class UnknownJob(Error, LookupError):
+    """No job has that id."""
+
+
+class ResultExpired(Error):
+    """The job's result or output is past the retention, and was deleted."""
+
+
+class JobFailed(Error):
+    """A job ended without a result, and not by an exception of its own."""
+
+    explanation: Explanation
+
+
+class Unsatisfiable(JobFailed):
+    """No worker can ever run the job. Its `explanation` lists every miss."""
+
+
+class StartFailed(JobFailed):
+    """The job's directory, program, interpreter or modules are missing on the worker."""
+
+
+class JobExited(JobFailed):
+    """The function called `sys.exit`."""
+
+    returncode: int
+
+
+class CommandFailed(JobExited):
+    """The command's status was not 0. If a signal ended it, `returncode` is minus its number."""
+
+
+class JobTimedOut(JobFailed):
+    """An attempt ran for longer than the job's timeout."""
+
+
+class DeviceFault(JobFailed):
+    """The job broke its CUDA context, as by an illegal access. It is not retried."""
+
+
+class RunnerDied(JobFailed):
+    """The job's process died on its last attempt: a segfault, `os._exit`, or a kill."""
+
+
+class WorkerLost(JobFailed):
+    """The job's worker was lost on its last attempt."""
+
+
+class DependencyFailed(JobFailed):
+    """A job that this one depends on did not succeed. `dependency` is its id."""
+
+    dependency: str

@@ -1,0 +1,79 @@
+"""The index of finished jobs. All of it can be rebuilt from the log."""
+
+import sqlite3
+from collections.abc import Iterator
+
+import msgspec
+
+from moorage.core.state import Job
+from moorage_protocol.work import Outcome
+
+
+class Archived(msgspec.Struct, array_like=True, gc=False):
+    seq: int
+    time: int
+    job: Job
+    outcome: Outcome
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Archived).decode
+
+
+def _columns(entry: Archived) -> tuple[object, ...]:
+    work = entry.job.work
+    state = entry.outcome.state
+    return entry.seq, entry.time, work.id, entry.job.seq, state, work.name, work.submitter
+
+
+class Archive:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def add(self, entry: Archived) -> None:
+        self._db.execute(
+            "INSERT OR REPLACE INTO finished VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            (*_columns(entry), _encode(entry)),
+        )
+
+    def clear(self) -> None:
+        self._db.execute("DELETE FROM finished")
+
+    def count(self) -> int:
+        return int(self._db.execute("SELECT count(*) FROM finished").fetchone()[0])
+
+    def last_seq(self) -> int:
+        return self._db.execute("SELECT max(seq) FROM finished").fetchone()[0] or 0
+
+    def get(self, job: str) -> Archived | None:
+        row = self._db.execute("SELECT record FROM finished WHERE job = ?", (job,)).fetchone()
+        return _decode(row[0]) if row else None
+
+    def agrees_with(self, entry: Archived) -> bool:
+        row = self._db.execute("SELECT * FROM finished WHERE seq = ?", (entry.seq,)).fetchone()
+        try:
+            return bool(row) and row[:-1] == _columns(entry) and _decode(row[-1]) == entry
+        except (msgspec.MsgspecError, TypeError, ValueError):
+            return False
+
+    def ids_like(self, part: str, limit: int) -> list[str]:
+        """Ids that start with `part`, or if none does, that end with it."""
+        starts = "SELECT job FROM finished WHERE job >= ?1 AND job < ?1 || '~' LIMIT ?2"
+        ends = "SELECT job FROM finished WHERE substr(job, -length(?1)) = ?1 LIMIT ?2"
+        rows = self._db.execute(starts, (part, limit)).fetchall()
+        return [job for (job,) in rows or self._db.execute(ends, (part, limit))]
+
+    def newest(self, before: int, limit: int) -> Iterator[tuple[int, str, str, str, bytes]]:
+        """Of the jobs submitted before an event: that event, state, name, user and record."""
+        return self._db.execute(
+            "SELECT submitted, state, name, user, record FROM finished WHERE submitted < ? "
+            "ORDER BY submitted DESC LIMIT ?",
+            (before, limit),
+        )
+
+    decode = staticmethod(_decode)
+
+    def after(self, seq: int, limit: int) -> Iterator[tuple[int, int, str]]:
+        """The sequence number, time and id of jobs, in the order in which they finished."""
+        query = "SELECT seq, time, job FROM finished WHERE seq > ? ORDER BY seq LIMIT ?"
+        return self._db.execute(query, (seq, limit))

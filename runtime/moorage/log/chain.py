@@ -1,0 +1,96 @@
+"""The log itself: batches of events, each holding the hash of the one before."""
+
+import hashlib
+import sqlite3
+from collections.abc import Iterator
+
+import msgspec
+
+from moorage.log.database import LogError
+from moorage_protocol.events import FORMAT, Batch, Event
+from moorage_protocol.frames import Undecodable
+from moorage_protocol.record import Record
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Batch).decode
+_PAGE = 256
+
+
+class Head(Record, frozen=True):
+    """Where a log ends."""
+
+    log: str = ""
+    seq: int = 0
+    hash: str = ""
+    time: int = 0
+    epoch: int = 0
+
+
+class Damage(LogError):
+    def __init__(self, seq: int, problem: str) -> None:
+        super().__init__(f"at event {seq}: {problem}")
+        self.seq = seq
+        self.problem = problem
+
+
+def _head_of(batch: Batch, digest: str) -> Head:
+    return Head(batch.log, batch.first + len(batch.events) - 1, digest, batch.time, batch.epoch)
+
+
+def append(db: sqlite3.Connection, head: Head, epoch: int, time: int, events: list[Event]) -> Head:
+    batch = Batch(FORMAT, head.log, epoch, head.seq + 1, time, head.hash, events)
+    body = _encode(batch)
+    head = _head_of(batch, hashlib.sha256(body).hexdigest())
+    db.execute("INSERT INTO batches VALUES (?, ?, ?)", (batch.first, head.hash, body))
+    db.execute("INSERT OR REPLACE INTO head VALUES (1, ?, ?)", (head.seq, head.hash))
+    return head
+
+
+def _check(head: Head, first: int, digest: str, body: bytes) -> Batch:
+    seq = head.seq + 1
+    if first != seq:
+        raise Damage(seq, f"events {seq} to {first - 1} are missing: a batch was removed")
+    if hashlib.sha256(body).hexdigest() != digest:
+        raise Damage(seq, "the batch that starts here does not match its hash: it was changed")
+    try:
+        batch = _decode(body)
+    except Undecodable as error:
+        raise Damage(seq, f"the batch that starts here cannot be read: {error}") from None
+    problems = {
+        f"it has format {batch.format}, which this release does not read": batch.format != FORMAT,
+        f"it says that it starts at {batch.first}: it was moved": batch.first != seq,
+        "it does not follow the batch before it: one of them was rewritten": (
+            batch.previous != head.hash
+        ),
+        "it belongs to another log": head.seq and batch.log != head.log,
+        "its time or epoch runs backwards": batch.time < head.time or batch.epoch < head.epoch,
+        "it is empty": not batch.events,
+    }
+    for problem, found in problems.items():
+        if found:
+            raise Damage(seq, f"the batch that starts here is wrong: {problem}")
+    return batch
+
+
+def read(db: sqlite3.Connection, head: Head) -> Iterator[tuple[Batch, Head]]:
+    """The batches after `head`, each checked, with the head that it makes."""
+    query = "SELECT first, hash, CAST(body AS BLOB) FROM batches WHERE first > ? ORDER BY 1 LIMIT ?"
+    # In pages, so that a slow reader does not keep the writer from folding its journal back.
+    while rows := db.execute(query, (head.seq, _PAGE)).fetchall():
+        for first, digest, body in rows:
+            batch = _check(head, first, digest, body)
+            head = _head_of(batch, digest)
+            yield batch, head
+
+
+def recorded_end(db: sqlite3.Connection) -> tuple[int, str]:
+    """Where the last commit said that the log ends."""
+    return db.execute("SELECT seq, hash FROM head").fetchone() or (0, "")
+
+
+def check_end(db: sqlite3.Connection, head: Head) -> None:
+    seq, digest = recorded_end(db)
+    if seq > head.seq:
+        raise Damage(head.seq + 1, f"events {head.seq + 1} to {seq} are missing: the end was cut")
+    if (seq, digest) != (head.seq, head.hash):
+        raise Damage(head.seq, "the last batch is not the one that was last committed")

@@ -1,0 +1,70 @@
+"""The SQLite file. One transaction carries a batch of events and all that goes with it."""
+
+import os
+import sqlite3
+from pathlib import Path
+
+from moorage_protocol.errors import Error
+from moorage_protocol.events import FORMAT
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE IF NOT EXISTS batches (
+    first INTEGER PRIMARY KEY, hash TEXT NOT NULL, body BLOB NOT NULL
+);
+CREATE TABLE IF NOT EXISTS head (one INTEGER PRIMARY KEY, seq INTEGER NOT NULL, hash TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS payloads (job TEXT NOT NULL, digest TEXT NOT NULL, data BLOB);
+CREATE UNIQUE INDEX IF NOT EXISTS payloads_by_job ON payloads (job, digest);
+CREATE INDEX IF NOT EXISTS payload_files ON payloads (digest) WHERE data IS NULL;
+CREATE TABLE IF NOT EXISTS output (
+    job TEXT NOT NULL, ticket INTEGER NOT NULL, start INTEGER NOT NULL, stream INTEGER NOT NULL,
+    data BLOB NOT NULL, PRIMARY KEY (job, ticket, start)
+);
+CREATE TABLE IF NOT EXISTS finished (
+    seq INTEGER PRIMARY KEY, time INTEGER NOT NULL, job TEXT NOT NULL UNIQUE,
+    submitted INTEGER NOT NULL UNIQUE, state TEXT NOT NULL, name TEXT NOT NULL, user TEXT NOT NULL,
+    record BLOB NOT NULL
+);
+CREATE TABLE IF NOT EXISTS snapshot (
+    one INTEGER PRIMARY KEY, hash TEXT NOT NULL, body BLOB NOT NULL
+);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+
+class LogError(Error):
+    """The log is missing, damaged, or from a newer release."""
+
+
+def _check_format(db: sqlite3.Connection, path: Path) -> None:
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    if version > FORMAT:
+        raise LogError(f"{path} has format {version}; this release reads up to {FORMAT}. Upgrade.")
+
+
+def open_for_writing(path: Path) -> sqlite3.Connection:
+    if not path.exists():  # SQLite gives its side files the same mode.
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+    db = sqlite3.connect(path, isolation_level=None, timeout=5)
+    try:
+        _check_format(db, path)
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA synchronous = FULL")
+        db.executescript(_SCHEMA)
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def open_for_reading(path: Path) -> sqlite3.Connection:
+    """Safe while a coordinator writes, and on a read-only copy."""
+    if not path.is_file():
+        raise LogError(f"there is no log in {path.parent}. Name a state directory with --dir.")
+    frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
+    uri = f"{path.as_uri()}?{'immutable=1' if frozen else 'mode=ro'}"
+    db = sqlite3.connect(uri, uri=True, isolation_level=None, timeout=5)
+    db.text_factory = lambda data: data.decode(errors="replace")  # Damage is reported, not raised.
+    _check_format(db, path)
+    return db

@@ -1,0 +1,100 @@
+"""The state and the disk, kept in step: facts go in, decisions come out, a commit ends a batch."""
+
+import sqlite3
+from collections.abc import Callable
+
+from moorage.core.cluster import Cluster
+from moorage.core.decide import decide
+from moorage.core.state import Inconsistent
+from moorage.log import chain, snapshots
+from moorage.log.archive import Archive, Archived
+from moorage.log.holdings import Holdings
+from moorage.log.output import OutputStore
+from moorage_protocol.events import Event, JobFinished
+from moorage_protocol.ids import new_id
+from moorage_protocol.payloads import PayloadFiles
+
+SNAPSHOT_EVENTS = 50_000
+_NOBODY: set[str] = set()
+
+
+def about_to_finish(cluster: Cluster, event: JobFinished) -> Archived:
+    """The index entry of a job whose finish is the next event."""
+    state = cluster.state
+    if event.job not in state.jobs:
+        raise Inconsistent(f"job {event.job} has an outcome already, or was never submitted")
+    return Archived(state.seq + 1, state.time, state.jobs[event.job], event.outcome)
+
+
+class Ledger:
+    """After any error from the database, the state is ahead of the disk: open a new ledger."""
+
+    def __init__(self, db: sqlite3.Connection, files: PayloadFiles) -> None:
+        self._db = db
+        self._events: list[Event] = []
+        self.archive = Archive(db)
+        self.holdings = Holdings(db, files)
+        self.output = OutputStore(db)
+        self.on_decision: Callable[[Event], None] = lambda _: None
+        self.on_finish: Callable[[Archived, set[str]], None] = lambda *_: None
+        """Is given a job that has just finished, and the jobs that waited for it."""
+        db.execute("BEGIN IMMEDIATE")
+        snapshot = snapshots.load(db)
+        if snapshot and snapshot.state.finished and not self.archive.last_seq():
+            snapshot = None
+        if not snapshot:
+            self.archive.clear()
+        self.cluster = Cluster(snapshot.state if snapshot else None)
+        self.head = snapshot.head if snapshot else chain.Head(log=new_id())
+        self._snapshot_at = self.head.seq
+        self._replay()
+
+    def _replay(self) -> None:
+        for batch, head in chain.read(self._db, self.head):
+            self.head = head
+            self.cluster.state.time = batch.time
+            for seq, event in enumerate(batch.events, batch.first):
+                try:
+                    self._apply(event)
+                except Inconsistent as error:
+                    raise chain.Damage(seq, str(error)) from None
+        chain.check_end(self._db, self.head)
+
+    def _apply(self, event: Event) -> None:
+        if type(event) is JobFinished:
+            entry = about_to_finish(self.cluster, event)
+            dependents = self.cluster.dependents.get(event.job, _NOBODY)
+            self.cluster.apply(event)
+            self.archive.add(entry)
+            self.on_finish(entry, dependents)
+        else:
+            self.cluster.apply(event)
+
+    def begin(self, now: int) -> None:
+        """Open the next batch. Its time never runs backwards, whatever the clock does."""
+        if not self._db.in_transaction:
+            self._db.execute("BEGIN IMMEDIATE")
+        if not self._events:
+            self.cluster.state.time = max(self.cluster.state.time, now)
+
+    def record(self, fact: Event) -> None:
+        self._events.append(fact)
+        self.cluster.apply(fact)
+        for decision in decide(self.cluster, fact):
+            self._events.append(decision)
+            self._apply(decision)
+            self.on_decision(decision)
+
+    def commit(self, *, snapshot: bool = False) -> None:
+        """When this returns, the batch is on disk."""
+        state = self.cluster.state
+        if self._events:
+            self.head = chain.append(self._db, self.head, state.epoch, state.time, self._events)
+            self._events = []
+            # A longer queue makes a snapshot dearer, so it makes them rarer.
+            snapshot |= state.seq - self._snapshot_at > SNAPSHOT_EVENTS + 8 * len(state.jobs)
+        if snapshot:
+            snapshots.save(self._db, self.head, state)
+            self._snapshot_at = state.seq
+        self._db.execute("COMMIT")
+        self.holdings.delete_released_files()

@@ -1,0 +1,136 @@
+"""Settings: a flag or argument, else a MOORAGE_* variable, else the TOML file, else the default."""
+
+import os
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moorage_protocol.capabilities.needs import read_count, read_flag, read_labels, read_text
+from moorage_protocol.errors import InvalidValue, unknown
+from moorage_protocol.gpus import parse_fleet
+from moorage_protocol.home import Home
+from moorage_protocol.record import Pairs
+from moorage_protocol.units import parse_bytes, parse_seconds
+
+
+def _xdg(variable: str, default: str) -> Path:
+    return Path(os.environ.get(variable) or Path.home() / default) / "moorage"
+
+
+def _place(value: object, name: str) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise InvalidValue(f"{name}: {value!r} is not a path")
+    if "://" in (place := os.fspath(value)):
+        raise InvalidValue(
+            f"{name}: {place} cannot be used. TCP needs keys, which this release does not have; "
+            "name the coordinator's state directory."
+        )
+    return os.path.expanduser(place)
+
+
+def _fleet(value: Any, name: str) -> tuple[str, ...]:
+    try:
+        return tuple(parse_fleet(value if isinstance(value, str) else ",".join(value)))
+    except (TypeError, ValueError) as error:
+        raise InvalidValue(f"{name}: {error}") from None
+
+
+def _labels(value: object, name: str) -> Pairs:
+    return read_labels(value.split(",") if isinstance(value, str) else value, name)
+
+
+def _lease(value: object, name: str) -> float:
+    if (seconds := parse_seconds(value, name)) < 0.2:
+        raise InvalidValue(f"{name}: {value!r} is too short for heartbeats. Give 0.2 s or more.")
+    return seconds
+
+
+def _name(value: object, name: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,100}", text := read_text(value, name), re.ASCII):
+        raise InvalidValue(f"{name}: {value!r} must be letters, digits, '.', '_' and '-'")
+    return text
+
+
+_READERS: dict[str, Callable[[Any, str], object]] = {
+    "dir": _place,
+    "connect": _place,
+    "tenant": _name,
+    "lease": _lease,
+    "retention": parse_seconds,
+    "workers": read_count,
+    "simulate": _fleet,
+    "cpu": read_flag,
+    "labels": _labels,
+    "memory_limit": parse_bytes,
+    "grace": parse_seconds,
+    "worker_name": _name,
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    dir: str
+    tenant: str = "default"
+    lease: float = 60.0
+    retention: float = 7 * 86400.0
+    workers: int | None = None
+    simulate: tuple[str, ...] = ()
+    cpu: bool = False
+    labels: Pairs = ()
+    memory_limit: int = 0
+    grace: float = 5.0
+    worker_name: str = ""
+
+    @property
+    def home(self) -> Home:
+        return Home(self.dir)
+
+
+def _read(given: Mapping[str, object], source: Callable[[str], str]) -> dict[str, Any]:
+    values = {key: _READERS[key](value, source(key)) for key, value in given.items()}
+    if "connect" in values:
+        if "dir" in values:
+            raise InvalidValue(f"give {source('dir')} or {source('connect')}, not both")
+        values["dir"] = values.pop("connect")
+    return values
+
+
+def _from_file(named: str | os.PathLike[str] | None) -> dict[str, Any]:
+    path = Path(named).expanduser() if named else _xdg("XDG_CONFIG_HOME", ".config") / "config.toml"
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        if named or not isinstance(error, FileNotFoundError):
+            raise InvalidValue(f"cannot read {path}: {error.strerror}") from None
+        return {}
+    except UnicodeDecodeError:
+        raise InvalidValue(f"{path} is not UTF-8, as TOML must be. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidValue(f"{path} is not valid TOML: {error}") from None
+    given: dict[str, object] = {}
+    for key, value in table.items():
+        if (setting := key.replace("-", "_")) not in _READERS:
+            raise InvalidValue(f"{path}: {unknown('setting', key, _READERS)}")
+        if given.setdefault(setting, value) != value:
+            raise InvalidValue(f"{path}: {setting} is given two values")
+    values = _read(given, lambda key: f"{key} in {path}")
+    if "dir" in values:
+        values["dir"] = str(path.parent / values["dir"])
+    return values
+
+
+def load(config: str | os.PathLike[str] | None = None, **given: object) -> Settings:
+    """`given` holds flags or arguments; None means that one was not given."""
+    variables = {key: os.environ.get(f"MOORAGE_{key.upper()}") for key in _READERS}
+    for key in given.keys() - _READERS.keys():
+        raise unknown("setting", key, _READERS)
+    values: dict[str, Any] = {
+        "dir": str(_xdg("XDG_STATE_HOME", ".local/state")),
+        **_from_file(config or os.environ.get("MOORAGE_CONFIG")),
+        **_read({k: v for k, v in variables.items() if v}, lambda key: f"MOORAGE_{key.upper()}"),
+        **_read({k: v for k, v in given.items() if v is not None}, str),
+    }
+    return Settings(**values)

@@ -1,0 +1,75 @@
+"""What a worker and its runner say to each other: length-prefixed messages on a socket.
+
+Several jobs may be sent ahead. The runner starts one only after reading its ticket from a second
+socket, from which the worker can read too. A ticket goes to exactly one of them, so the worker can
+take jobs back from a runner that is busy, and knows which job a dead one had started.
+
+After each job the runner writes a marker to its stdout and stderr, and then its `Result`.
+"""
+
+import struct
+from collections.abc import Iterator
+
+import msgspec
+
+from moorage_protocol.capabilities.profile import DeviceProfile
+from moorage_protocol.messages import Dependency
+from moorage_protocol.record import Record
+from moorage_protocol.work import Ending, Ref
+
+TICKET = struct.Struct("<Q")
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class Setup(Record, frozen=True, tag=True):
+    worker: str
+    host: str
+    profile: DeviceProfile
+    gpu: bool
+    simulated: bool
+    payloads: bytes
+    marker: bytes
+
+
+class Run(Record, frozen=True, tag=True):
+    ticket: int
+    job: str
+    attempt: int
+    input: Ref
+    data: bytes | None
+    arrived: float
+    """On the host's monotonic clock."""
+    budget: int
+    """How many bytes the runner's resident objects may take."""
+    resident: str = ""
+    dependencies: tuple[Dependency, ...] = ()
+    snapshot: bytes = b""
+    """The folder of its unpacked code."""
+
+
+class Ready(Record, frozen=True, tag=True):
+    pass
+
+
+class Result(Record, frozen=True, tag=True):
+    ending: Ending
+    data: bytes | None = None
+    residents: tuple[tuple[str, int], ...] = ()
+    spent: bool = False
+    """The runner is unfit for more work, and takes no other ticket."""
+
+
+def pack(message: Record) -> bytes:
+    body = _encode(message)
+    return TICKET.pack(len(body)) + body
+
+
+def take_messages(buffer: bytearray) -> Iterator[bytearray]:
+    """Remove and yield each whole message at the start of `buffer`."""
+    while len(buffer) >= TICKET.size:
+        end = TICKET.size + TICKET.unpack_from(buffer)[0]
+        if len(buffer) < end:
+            return
+        body = buffer[TICKET.size : end]
+        del buffer[:end]
+        yield body

@@ -1,0 +1,65 @@
+"""A runner's loop. Its arguments are the worker's pid and the descriptors of its two sockets."""
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+
+import msgspec
+
+from moorage_workers import pipe
+from moorage_workers.runner.calls import Caller
+
+_PR_SET_PDEATHSIG = 1
+_libc = ctypes.CDLL(None)
+
+
+def _messages(channel: socket.socket) -> Iterator[pipe.Setup | pipe.Run]:
+    decode = msgspec.msgpack.Decoder(pipe.Setup | pipe.Run).decode
+    buffer = bytearray()
+    while data := channel.recv(1 << 16):
+        buffer += data
+        yield from map(decode, pipe.take_messages(buffer))
+    os._exit(0)
+
+
+def main(worker: int, channel_fd: int, tickets_fd: int) -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != worker:
+        return
+    faulthandler.enable()
+    del sys.argv[1:]  # A job that parses arguments must not find ours.
+    channel, tickets = socket.socket(fileno=channel_fd), socket.socket(fileno=tickets_fd)
+    channel.set_inheritable(False)
+    tickets.set_inheritable(False)
+    streams, outputs = (sys.stdout, sys.stderr), (os.dup(1), os.dup(2))
+    pid = os.getpid()
+    messages = _messages(channel)
+    setup = next(messages)
+    assert isinstance(setup, pipe.Setup)
+    caller = Caller(setup)
+    channel.sendall(pipe.pack(pipe.Ready()))
+    while token := tickets.recv(pipe.TICKET.size):
+        (ticket,) = pipe.TICKET.unpack(token)
+        run = next(m for m in messages if isinstance(m, pipe.Run) and m.ticket == ticket)
+        result = caller.call(run)
+        if os.getpid() != pid:  # The job forked, and this is its child.
+            os._exit(0)
+        for stream in streams:
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        sys.stdout, sys.stderr = streams
+        for output in outputs:
+            os.write(output, setup.marker)
+        spent = result.spent or streams[0].closed or streams[1].closed
+        channel.sendall(pipe.pack(msgspec.structs.replace(result, spent=True) if spent else result))
+        if spent:
+            break
+    os._exit(0)  # A job's leftover threads and exit handlers must not hold the device.
+
+
+main(*map(int, sys.argv[1:]))

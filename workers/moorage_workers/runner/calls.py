@@ -1,0 +1,128 @@
+"""Calling one job's function, and leaving the runner fit for the next."""
+
+import mmap
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from moorage_protocol import codec, payloads
+from moorage_protocol.context import Context, Current
+from moorage_protocol.errors import Error, PayloadError
+from moorage_protocol.limits import MIB
+from moorage_protocol.payloads import Part, PayloadFiles, error_text
+from moorage_protocol.work import Ending, Ref, Status
+from moorage_workers.backends.hygiene import DeviceHygiene
+from moorage_workers.pipe import Result, Run, Setup
+from moorage_workers.runner.residents import Residents
+from moorage_workers.runner.surroundings import Surroundings
+
+_LEAK = 256 * MIB
+
+
+class _Unstartable(Exception):
+    pass
+
+
+class Caller:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._files = PayloadFiles(Path(os.fsdecode(setup.payloads)))
+        self._device = DeviceHygiene() if setup.gpu else None
+        self._residents = Residents(self._device)
+        self._surroundings = Surroundings(self._residents.clear)
+        self._checked: set[str] = set()
+
+    def call(self, run: Run) -> Result:
+        setup, began = self._setup, time.perf_counter_ns()
+        Current.context = Context(
+            run.job,
+            run.attempt,
+            setup.worker,
+            setup.profile,
+            setup.gpu,
+            setup.simulated,
+            self._residents.get,
+        )
+        self._residents.begin(run.budget, run.resident)
+        status, parts, code = self._attempt(run)
+        detail, spent = f"status {code}" if status == "exited" else "", False
+        if self._device and (fault := self._device.synchronize()):
+            parts = parts[:1] if status == "raised" else []
+            status, detail, spent = "device_fault", fault, True
+        try:
+            ref, data = self._files.store(parts) if parts else (None, None)
+        except PayloadError as error:
+            status, (ref, data) = "raised", self._files.store(codec.dump_error(error))
+        del parts
+        if self._device and not spent:
+            # Pools round up and fragment, so resident objects hold somewhat more than their size.
+            spent = self._device.release() > 1.25 * self._residents.size + _LEAK
+        self._surroundings.leave()
+        micros = (time.perf_counter_ns() - began) // 1000
+        ending = Ending(status, micros, ref, code, detail)
+        return Result(ending, data, self._residents.sizes(), spent)
+
+    def _attempt(self, run: Run) -> tuple[Status, list[Part], int]:
+        try:
+            function, args, kwargs = self._load(run)
+            value = function(*args, **kwargs)
+            try:
+                return "succeeded", codec.dumps(value), 0
+            except Exception as error:
+                error.add_note(f"The job ran, but its {type(value).__name__} cannot be pickled.")
+                raise
+        except _Unstartable as error:
+            return "unstartable", [error_text(f"on {self._setup.host}: {error}")], 0
+        except SystemExit as stop:
+            if stop.code is None or isinstance(stop.code, int):
+                return "exited", [], (stop.code or 0) % 256
+            return "exited", [error_text(str(stop.code))], 1
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            # KeyboardInterrupt and its like would stop the client if they came back as they are.
+            parts = codec.dump_error(error)[: None if isinstance(error, Exception) else 1]
+            return "raised", parts, 0
+
+    def _load(self, run: Run) -> tuple[Any, Any, Any]:
+        try:
+            launch, function, *arguments = self._files.load(run.input, run.data)
+            self._surroundings.enter(launch, run)
+        except Error as error:
+            raise _Unstartable(error) from None
+        resolved: dict[str | Ref, Any] = {}
+
+        def resolve(target: str | Ref) -> Any:
+            if target not in resolved:
+                resolved[target] = self._follow(target, run)
+            return resolved[target]
+
+        token = codec.resolver.set(resolve)
+        try:
+            return codec.loads([function]), *codec.loads(arguments)
+        except ImportError as error:
+            raise _Unstartable(
+                f"{error}. Install it for {sys.executable} there, or if it is your own code, "
+                "send it along with options(code=[...])."
+            ) from None
+        finally:
+            codec.resolver.reset(token)
+
+    def _follow(self, target: str | Ref, run: Run) -> Any:
+        if isinstance(target, str):
+            dependency = next(other for other in run.dependencies if other.job == target)
+            if dependency.result is None:  # A command, which succeeded.
+                return 0
+            if dependency.data is not None:
+                return codec.loads(self._files.load(dependency.result, dependency.data))
+            target = dependency.result
+        return codec.loads(payloads.split(self._map(target)))
+
+    def _map(self, ref: Ref) -> mmap.mmap:
+        """Each job gets its own mapping, so what it writes to an array stays its own."""
+        mapped = self._files.map(ref)
+        if ref.digest not in self._checked:
+            self._files.check(ref, mapped)
+            self._checked.add(ref.digest)
+        return mapped

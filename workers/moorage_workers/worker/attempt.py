@@ -1,0 +1,77 @@
+"""One attempt, as its worker sees it, and what the worker gives to each process that it starts."""
+
+import os
+import sys
+import time
+from dataclasses import dataclass, field
+from typing import Literal
+
+from moorage_protocol.capabilities.report import Device
+from moorage_protocol.home import Home
+from moorage_protocol.launch import Launch
+from moorage_protocol.messages import Dispatch
+from moorage_protocol.payloads import PayloadFiles, error_text
+from moorage_protocol.units import show_seconds
+from moorage_protocol.work import Ending
+from moorage_workers.worker.children import Children
+from moorage_workers.worker.uplink import Uplink
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    dispatch: Dispatch
+    launch: bytes
+    snapshot: bytes
+    """The folder of its unpacked code, if it has any."""
+    arrived: float = field(default_factory=time.monotonic)
+    started: float | None = None
+    stopping: Literal["stopped", "timed_out", "lost"] | None = None
+    false_starts: int = 0
+
+    @property
+    def deadline(self) -> float | None:
+        limit = self.dispatch.work.timeout_ms
+        return self.started + limit / 1000 if limit and self.started and not self.stopping else None
+
+    @property
+    def micros(self) -> int:
+        return int((time.monotonic() - self.started) * 1e6) if self.started else 0
+
+    def cut_short(self) -> Ending:
+        assert self.stopping
+        details = {
+            "timed_out": f"its limit is {show_seconds(self.dispatch.work.timeout_ms / 1000)}",
+            "lost": "it shut down",
+        }
+        return Ending(self.stopping, self.micros, detail=details.get(self.stopping, ""))
+
+
+@dataclass(frozen=True)
+class Site:
+    """The worker that attempts run on."""
+
+    name: str
+    host: str
+    gpu: str
+    device: Device
+    home: Home
+    files: PayloadFiles
+    children: Children
+    uplink: Uplink
+
+    def environment(self, launch: Launch | None, with_device: bool) -> dict[bytes, bytes]:
+        python = (launch and launch.python) or os.fsencode(sys.executable)
+        path = os.environb.get(b"PATH", os.fsencode(os.defpath))
+        defaults = {b"PYTHONUNBUFFERED": b"1", b"XLA_PYTHON_CLIENT_PREALLOCATE": b"false"}
+        return {
+            **defaults,
+            **os.environb,
+            b"PATH": b":".join(filter(None, (os.path.dirname(python), path))),
+            **dict(launch.env if launch else ()),
+            b"CUDA_VISIBLE_DEVICES": self.gpu.encode() if with_device else b"",
+            b"MOORAGE_WORKER_ID": self.name.encode(),
+        }
+
+    def cannot_start(self, ticket: int, problem: str) -> None:
+        ref, data = self.files.store([error_text(f"on {self.host}: {problem}")])
+        self.uplink.ended(ticket, Ending("unstartable", payload=ref), data)

@@ -1,0 +1,70 @@
+"""An attempt at a command."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+
+from moorage_protocol.launch import decode_launch
+from moorage_protocol.work import Ending
+from moorage_workers.worker.attempt import Attempt, Site
+from moorage_workers.worker.children import Child
+
+
+def _free_port(preferred: int) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("", preferred))
+        except OSError:
+            probe.bind(("", 0))
+        return int(probe.getsockname()[1])
+
+
+class Command:
+    def __init__(self, site: Site, attempt: Attempt, on_end: Callable[[Attempt], None]) -> None:
+        """Raises OSError if it cannot start."""
+        self._site, self._attempt, self._on_end = site, attempt, on_end
+        dispatch, launch = attempt.dispatch, decode_launch(attempt.launch)
+        env = site.environment(launch, dispatch.hold != "host")
+        env[b"MOORAGE_JOB_ID"] = dispatch.work.id.encode()
+        env[b"MOORAGE_ATTEMPT"] = b"%d" % dispatch.attempt
+        port = _free_port(dispatch.port) if dispatch.work.service else 0
+        if port:
+            env[b"MOORAGE_PORT"] = b"%d" % port
+        argv, cwd = list(launch.argv), launch.cwd
+        if snapshot := attempt.snapshot:
+            for index in launch.snapshot_args:
+                argv[index] = os.path.join(snapshot, argv[index])
+            shipped = [os.path.join(snapshot, path) for path in launch.snapshot_path]
+            paths = [*shipped, *launch.path, env.get(b"PYTHONPATH", b"")]
+            env[b"PYTHONPATH"] = b":".join(filter(None, paths))
+            env[b"MOORAGE_CODE"] = snapshot
+            if not launch.cwd_required and not os.path.isdir(cwd):
+                cwd = shipped[0]
+        if not os.path.isdir(cwd):
+            raise OSError(f"the directory {os.fsdecode(cwd)} does not exist. Set cwd (--cwd).")
+        env[b"PWD"] = cwd
+        ticket = dispatch.ticket
+        self.child = Child(
+            site.children,
+            argv,
+            env,
+            lambda stream, data: site.uplink.output(ticket, stream, data),
+            self._exited,
+            cwd,
+        )
+        attempt.started = time.monotonic()
+        if port:
+            site.uplink.listening(ticket, port)
+
+    def _exited(self) -> None:
+        attempt, code = self._attempt, self.child.returncode
+        if attempt.stopping:
+            ending = attempt.cut_short()
+        elif code:
+            ending = Ending("exited", attempt.micros, exit_code=code, detail=self.child.cause)
+        else:
+            ending = Ending("succeeded", attempt.micros)
+        self._site.uplink.ended(attempt.dispatch.ticket, ending)
+        self._on_end(attempt)

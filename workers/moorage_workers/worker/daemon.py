@@ -1,0 +1,181 @@
+"""The worker as a process: its name, report, socket and clock around a `Station`."""
+
+import gc
+import itertools
+import logging
+import math
+import os
+import platform
+import re
+import signal
+import socket
+import sys
+import time
+
+import msgspec
+import trio
+import zmq
+
+from moorage_protocol import frames, sockets
+from moorage_protocol import messages as m
+from moorage_protocol.capabilities.report import Report
+from moorage_protocol.errors import ConnectionRefused, Error
+from moorage_protocol.events import Offer
+from moorage_protocol.home import Home, lock_owner, take_lock
+from moorage_protocol.ids import new_id
+from moorage_protocol.link import Link, until_told_to_stop
+from moorage_protocol.payloads import PayloadFiles
+from moorage_protocol.processes import WorkerPlan
+from moorage_protocol.sockets import NOBLOCK, Socket, has_input
+from moorage_protocol.units import show_bytes
+from moorage_protocol.wording import model_text
+from moorage_workers.worker import memory, software
+from moorage_workers.worker.attempt import Site
+from moorage_workers.worker.children import Children
+from moorage_workers.worker.discovery import DiscoveryError
+from moorage_workers.worker.host import host_resources
+from moorage_workers.worker.probing import probe
+from moorage_workers.worker.station import Station
+from moorage_workers.worker.uplink import Uplink
+
+log = logging.getLogger("moorage")
+
+_REVIEW = 1.0
+_FAREWELL = 3.0
+"""How long a worker that shuts down waits for its last reports to be acknowledged."""
+
+
+def _claim_name(home: Home, plan: WorkerPlan, host: str, incarnation: str) -> str:
+    """The first free name, so that a worker's successor gets the same one."""
+    if plan.name:
+        if not take_lock(home.worker_lock(plan.name), incarnation):
+            raise Error(f"a worker named {plan.name} is already running. Choose another --name.")
+        return plan.name
+    stem = re.sub(r"[^\w.-]", "-", f"{host.partition('.')[0]}-{plan.label}")
+    if plan.gpu:
+        names = (f"{stem}.{n}" if n else stem for n in itertools.count())
+    else:
+        names = (f"{stem}-{n}" if plan.simulate else f"{stem}{n}" for n in itertools.count())
+    return next(name for name in names if take_lock(home.worker_lock(name), incarnation))
+
+
+class _Worker:
+    def __init__(self, plan: WorkerPlan, home: Home) -> None:
+        self._plan, self._home = plan, home
+        device = probe(plan.gpu, plan.simulate)
+        self._total = device.memory
+        if plan.memory_limit > device.memory:
+            raise Error(
+                f"the memory limit is {show_bytes(plan.memory_limit)}, but the {device.model} has "
+                f"{show_bytes(device.memory)}"
+            )
+        limit = plan.memory_limit or device.memory // plan.parts
+        self._software = self._settling = software.fingerprint()
+        self._report = Report(
+            msgspec.structs.replace(device, memory=limit),
+            platform.python_version(),
+            software.installed_packages(),
+            plan.labels,
+            *host_resources(),
+        )
+        host, incarnation = socket.gethostname(), new_id()
+        self._offer = Offer(
+            name=_claim_name(home, plan, host, incarnation),
+            incarnation=incarnation,
+            host=host,
+            pid=os.getpid(),
+            report="",
+            available=memory.available(plan.gpu, self._total, limit) if plan.gpu else limit,
+            gpu=plan.gpu,
+            gpu_memory=self._total if plan.gpu and (plan.memory_limit or plan.parts > 1) else 0,
+        )
+        self._uplink = Uplink(self._offer, self._report)
+        self._link = Link()
+        self._leaving = False
+
+    async def run(self, context: zmq.Context[Socket]) -> None:
+        offer, plan, device = self._offer, self._plan, self._report.device
+        wire = sockets.dial(context, self._home.address, frames.WORKER + offer.incarnation.encode())
+        self._link.add_socket(wire)
+        log.info("worker %s offers a %s", offer.name, model_text(device.model, device.simulated))
+        if lock_owner(self._home.coordinator_lock) is None and not plan.parent:
+            log.warning("waiting for a coordinator in %s", self._home.path)
+        async with trio.open_nursery() as nursery:
+            children = Children(nursery, self._link, offer.incarnation, plan.grace)
+            files = PayloadFiles(self._home.payloads)
+            site = Site(
+                offer.name, offer.host, plan.gpu, device, self._home, files, children, self._uplink
+            )
+            station = Station(site, offer.available)
+            nursery.start_soon(self._await_signal, station)
+            try:
+                await self._serve(wire, station, children)
+            except ConnectionRefused as refusal:
+                raise Error(f"the coordinator rejected worker {offer.name}: {refusal}") from None
+            finally:
+                children.close()
+            nursery.cancel_scope.cancel()
+
+    async def _await_signal(self, station: Station) -> None:
+        await until_told_to_stop(self._plan.parent)
+        self._leaving = True
+        self._uplink.leave(done=False)
+        station.close()
+        self._link.wake()
+
+    async def _serve(self, wire: Socket, station: Station, children: Children) -> None:
+        uplink, review_at, give_up_at, said_goodbye = self._uplink, 0.0, math.inf, False
+        while True:
+            while has_input(wire):
+                for order in uplink.receive(wire.recv(NOBLOCK)):
+                    if isinstance(order, m.Dispatch):
+                        station.start(order)
+                    else:
+                        station.stop(order.ticket)
+            now = time.monotonic()
+            if now >= review_at:
+                review_at = now + _REVIEW
+                self._review(station, children, now)
+            due = station.advance(now)
+            uplink.memory(m.Memory(station.available, station.residents()))
+            if self._leaving and station.is_empty:
+                give_up_at = min(give_up_at, now + _FAREWELL)
+                if not said_goodbye and not uplink.held:
+                    said_goodbye = True
+                    uplink.leave(done=True)
+                alone = lock_owner(self._home.coordinator_lock) is None
+                if (said_goodbye and uplink.dialer.is_settled) or alone or now > give_up_at:
+                    return
+                due = now + 0.05
+            for frame in uplink.flush(now):
+                sockets.try_send(wire, frame)
+            await self._link.wait(min(due, review_at, uplink.dialer.due) - now)
+
+    def _review(self, station: Station, children: Children, now: float) -> None:
+        station.tidy(now)
+        if gpu := self._plan.gpu:
+            memory.review(gpu, self._total, self._report.device.memory, station, children.pids)
+        current, before = software.fingerprint(), self._settling
+        self._settling = current
+        if current == before != self._software:  # An installation has come to rest.
+            self._software, packages = current, software.installed_packages()
+            if packages != self._report.packages and not self._leaving:
+                self._report = msgspec.structs.replace(self._report, packages=packages)
+                self._uplink.change_report(self._report)
+                station.retire_all()
+
+
+def serve(plan: WorkerPlan) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):  # Unwinding ends a probe that is running.
+        signal.signal(number, lambda *_: sys.exit(0))
+    home = Home(plan.dir)
+    home.prepare()
+    context: zmq.Context[Socket] = zmq.Context()
+    try:
+        worker = _Worker(plan, home)
+        gc.freeze()
+        trio.run(worker.run, context)
+    except DiscoveryError as error:
+        raise Error(str(error)) from None
+    finally:
+        context.destroy()

@@ -1,0 +1,205 @@
+"""A worker's handle on one runner. `moorage_workers.pipe` describes what passes between them."""
+
+import contextlib
+import os
+import socket
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+
+import msgspec
+
+from moorage_protocol.capabilities.profile import DeviceProfile
+from moorage_protocol.launch import Launch
+from moorage_protocol.work import Ending
+from moorage_workers import pipe
+from moorage_workers.worker.attempt import Attempt, Site
+from moorage_workers.worker.children import Child, Stream
+
+_decode = msgspec.msgpack.Decoder(pipe.Ready | pipe.Result).decode
+_DONTWAIT = int(socket.MSG_DONTWAIT)
+_FALSE_STARTS = 3
+
+Key = tuple[str, bytes, bytes, bool]
+"""Tenant, launch, code and whether it sees the device. A runner serves one key for life."""
+
+
+def key_of(attempt: Attempt) -> Key:
+    dispatch = attempt.dispatch
+    return dispatch.work.tenant, attempt.launch, attempt.snapshot, dispatch.hold != "host"
+
+
+class Runner:
+    def __init__(
+        self,
+        site: Site,
+        launch: Launch | None,
+        with_device: bool,
+        on_end: Callable[[Attempt], None],
+        on_exit: Callable[["Runner", list[Attempt]], None],
+    ) -> None:
+        """`on_exit` is given the attempts that had not started. Raises OSError."""
+        self._site, self._on_end, self._on_exit = site, on_end, on_exit
+        self.key: Key | None = None
+        self.with_device = with_device
+        self.attempts: deque[Attempt] = deque()
+        self.residents: tuple[tuple[str, int], ...] = ()
+        self.used = time.monotonic()
+        self.ending = False
+        self.ready = False
+        self._marker = os.urandom(16)
+        self._markers = {1: 0, 2: 0}
+        """By how many jobs each stream is ahead of the results."""
+        self._last_words = b""
+        self._received, self._unsent, self._new_tickets = bytearray(), bytearray(), bytearray()
+        self._channel, theirs = socket.socketpair()
+        self._tickets, self._ticket_queue = socket.socketpair()
+        self._writer = self._channel.dup()
+        self._awaits_room = False
+        self._python = os.fsdecode(launch.python) if launch and launch.python else sys.executable
+        descriptors = theirs.fileno(), self._ticket_queue.fileno()
+        arguments = map(str, (os.getpid(), *descriptors))
+        argv = [self._python, "-P", "-m", "moorage_workers.runner", *arguments]
+        env = site.environment(launch, with_device)
+        with theirs, contextlib.ExitStack() as undo:
+            undo.callback(self._close)
+            self.child = Child(
+                site.children, argv, env, self._output, self._exited, None, descriptors
+            )
+            undo.pop_all()
+        site.children.link.watch(self._channel.fileno(), self.read_results)
+        device = site.device
+        self._unsent += pipe.pack(
+            pipe.Setup(
+                site.name,
+                site.host,
+                device.profile if with_device or not device.gpu else DeviceProfile("numpy"),
+                bool(site.gpu) and with_device,
+                device.simulated,
+                os.fsencode(site.files.folder),
+                self._marker,
+            )
+        )
+        self.flush()
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(size for _, size in self.residents)
+
+    def give(self, attempt: Attempt, budget: int) -> None:
+        dispatch = attempt.dispatch
+        work = dispatch.work
+        self._unsent += pipe.pack(
+            pipe.Run(
+                dispatch.ticket,
+                work.id,
+                dispatch.attempt,
+                work.input,
+                dispatch.data,
+                attempt.arrived,
+                budget,
+                work.resident,
+                dispatch.dependencies,
+                attempt.snapshot,
+            )
+        )
+        self._new_tickets += pipe.TICKET.pack(dispatch.ticket)
+        self.attempts.append(attempt)
+
+    def flush(self) -> None:
+        """Send what `give` has gathered, as far as the runner takes it."""
+        link = self._site.children.link
+        with contextlib.suppress(BlockingIOError, ConnectionError):
+            if self._unsent:
+                del self._unsent[: self._channel.send(self._unsent, _DONTWAIT)]
+        with contextlib.suppress(BlockingIOError):
+            if self._new_tickets:
+                del self._new_tickets[: self._tickets.send(self._new_tickets, _DONTWAIT)]
+        if self._awaits_room != (bool(self._unsent) and not self.ending):
+            self._awaits_room = not self._awaits_room
+            if self._awaits_room:
+                link.watch(self._writer.fileno(), self.flush, writable=True)
+            else:
+                link.unwatch(self._writer.fileno())
+        if self.ready and self.attempts and self.attempts[0].started is None:
+            self.attempts[0].started = time.monotonic()
+
+    def take_back(self) -> list[Attempt]:
+        """The attempts that have not started, in order. The runner will not start them."""
+        size = len(self._new_tickets)
+        self._new_tickets.clear()
+        with contextlib.suppress(BlockingIOError):
+            size += len(self._ticket_queue.recv(1 << 20, _DONTWAIT))
+        taken = [self.attempts.pop() for _ in range(size // pipe.TICKET.size)]
+        for attempt in taken:
+            attempt.started = None
+        return taken[::-1]
+
+    def end(self, gently: bool) -> None:
+        self.ending = True
+        self.residents = ()
+        self.child.stop(gently)
+
+    def _output(self, stream: Stream, data: bytes) -> None:
+        if not self.ready:
+            self._last_words = (self._last_words + data)[-4000:]
+        for count, text in enumerate(data.split(self._marker)):
+            self._markers[stream] += count > 0
+            if text and self._markers[stream] < len(self.attempts):
+                ticket = self.attempts[self._markers[stream]].dispatch.ticket
+                self._site.uplink.output(ticket, stream, text)
+
+    def read_results(self) -> None:
+        with contextlib.suppress(BlockingIOError, ConnectionError):
+            while data := self._channel.recv(1 << 18, _DONTWAIT):
+                self._received += data
+            self._site.children.link.unwatch(self._channel.fileno())
+        for body in pipe.take_messages(self._received):
+            message = _decode(body)
+            self.ready = True
+            if isinstance(message, pipe.Result):
+                self._finish(message)
+
+    def _finish(self, result: pipe.Result) -> None:
+        if not (self._markers[1] and self._markers[2]):
+            self.child.read_output()  # Its markers were written before its result.
+        self._markers = {stream: max(count - 1, 0) for stream, count in self._markers.items()}
+        attempt = self.attempts.popleft()
+        self.used = time.monotonic()
+        if attempt.stopping:
+            self._site.uplink.ended(attempt.dispatch.ticket, attempt.cut_short())
+        else:
+            self._site.uplink.ended(attempt.dispatch.ticket, result.ending, result.data)
+        if result.spent:
+            self.end(gently=False)
+        elif not self.ending:
+            self.residents = result.residents
+        self._on_end(attempt)
+
+    def _exited(self) -> None:
+        self.ending = True
+        self.read_results()
+        unstarted = self.take_back()
+        self._close()
+        for attempt in self.attempts:
+            crash = Ending("crashed", attempt.micros, None, self.child.returncode, self.child.cause)
+            ending = attempt.cut_short() if attempt.stopping else crash
+            self._site.uplink.ended(attempt.dispatch.ticket, ending)
+            self._on_end(attempt)
+        if unstarted and not self.ready:
+            first = unstarted[0]
+            first.false_starts += 1
+            if self.child.returncode >= 0 or first.false_starts >= _FALSE_STARTS:
+                self._site.cannot_start(
+                    first.dispatch.ticket,
+                    f"{self._python} could not start a runner ({self.child.cause}). It needs "
+                    f"Moorage installed.\n{self._last_words.decode(errors='replace')}",
+                )
+                self._on_end(unstarted.pop(0))
+        self._on_exit(self, unstarted)
+
+    def _close(self) -> None:
+        for end in (self._channel, self._writer, self._tickets, self._ticket_queue):
+            self._site.children.link.unwatch(end.fileno())
+            end.close()

@@ -1,0 +1,39 @@
+"""Code snapshots, unpacked once per host."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+from moorage_protocol.errors import PayloadError
+from moorage_protocol.launch import SnapshotFile
+from moorage_protocol.payloads import PayloadFiles
+from moorage_protocol.work import Ref
+
+
+def unpacked(files: PayloadFiles, cache: Path, ref: Ref) -> Path:
+    folder = cache / files.path(ref.digest).name
+    if folder.is_dir():
+        return folder
+    listing, *contents = files.load(ref, None)
+    draft = Path(tempfile.mkdtemp(dir=cache, prefix="draft-"))
+    try:
+        entries = msgspec.msgpack.decode(listing, type=list[SnapshotFile])
+        for entry, content in zip(entries, contents, strict=True):
+            relative = Path(os.fsdecode(entry.path))
+            if relative.is_absolute() or ".." in relative.parts:
+                raise PayloadError(f"the code snapshot names a file outside itself: {relative}")
+            path = draft / relative
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+            path.chmod(0o500 if entry.executable else 0o400)
+        try:
+            draft.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # Otherwise another worker was quicker.
+                raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return folder

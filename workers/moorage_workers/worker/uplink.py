@@ -1,0 +1,104 @@
+"""A worker's side of the protocol, without I/O: what it holds, and what it still has to report."""
+
+from typing import Literal
+
+import msgspec
+
+from moorage_protocol import limits
+from moorage_protocol import messages as m
+from moorage_protocol.capabilities.report import Report
+from moorage_protocol.dialer import Dialer
+from moorage_protocol.events import Offer
+from moorage_protocol.record import digest_of
+from moorage_protocol.work import Ending
+from moorage_workers.worker.spool import Spool
+
+_OUTPUT_IN_FLIGHT = 2 * limits.MIB
+_CHUNK_COST = 4 * limits.KIB
+
+
+class Uplink:
+    def __init__(self, offer: Offer, report: Report) -> None:
+        self._offer = offer
+        self._report = report
+        self._memory = m.Memory(offer.available)
+        self._leaving = False
+        self.dialer: Dialer[m.ToWorker] = Dialer(
+            msgspec.msgpack.Decoder(list[m.ToWorker]), self._hello
+        )
+        self.held: dict[int, str] = {}
+        """The job of each attempt whose ending the coordinator has not acknowledged."""
+        self._spools: dict[int, Spool] = {}
+        self._unspooled: dict[int, Spool] = {}
+        self._endings: dict[int, m.Ended] = {}
+        self._output_in_flight = 0
+
+    def _hello(self, log: str) -> m.WorkerHello:
+        offer = msgspec.structs.replace(
+            self._offer, report=digest_of(self._report), available=self._memory.available
+        )
+        return m.WorkerHello(log, offer, self._report, tuple(self.held))
+
+    def receive(self, frame: bytes) -> list[m.Dispatch | m.Stop]:
+        messages, acknowledged = self.dialer.receive(frame)
+        for sent in acknowledged:
+            if isinstance(sent, m.Ended):
+                del self.held[sent.ticket]
+            elif isinstance(sent, m.Output):
+                self._output_in_flight -= len(sent.chunk.data) + _CHUNK_COST
+        orders: list[m.Dispatch | m.Stop] = []
+        for message in messages:
+            if isinstance(message, m.Welcome):
+                self.dialer.send(self._memory)
+                if self._leaving:
+                    self.dialer.send(m.Leaving())
+            elif isinstance(message, m.Stop):
+                orders.append(message)
+            elif message.ticket not in self.held:
+                self.held[message.ticket] = message.work.id
+                orders.append(message)
+        return orders
+
+    def change_report(self, report: Report) -> None:
+        self._report = report
+        self.dialer.reconnect()
+
+    def memory(self, memory: m.Memory) -> None:
+        if memory != self._memory:
+            self._memory = memory
+            if self.dialer.is_open:
+                self.dialer.send(memory)
+
+    def listening(self, ticket: int, port: int) -> None:
+        self.dialer.send(m.Listening(self.held[ticket], ticket, port))
+
+    def output(self, ticket: int, stream: Literal[1, 2], data: bytes) -> None:
+        if ticket not in self._spools:
+            self._spools[ticket] = Spool(ticket)
+        self._unspooled[ticket] = self._spools[ticket]
+        self._spools[ticket].write(stream, data)
+
+    def ended(self, ticket: int, ending: Ending, data: bytes | None = None) -> None:
+        message = m.Ended(self.held[ticket], ticket, ending, data)
+        self._spools.pop(ticket, None)
+        if ticket in self._unspooled:  # Whoever sees the outcome can then read all the output.
+            self._endings[ticket] = message
+        else:
+            self.dialer.send(message)
+
+    def leave(self, done: bool) -> None:
+        self._leaving = True
+        self.dialer.send(m.Leaving(done))
+
+    def flush(self, now: float) -> list[bytes]:
+        while self._unspooled and self._output_in_flight < _OUTPUT_IN_FLIGHT:
+            ticket = next(iter(self._unspooled))
+            spool = self._unspooled.pop(ticket)
+            chunk = spool.take()
+            self._output_in_flight += len(chunk.data) + _CHUNK_COST
+            self.dialer.send(m.Output(self.held[ticket], chunk))
+            if spool:
+                self._unspooled[ticket] = spool  # To the back, so that attempts take turns.
+            elif ticket in self._endings:
+                self.dialer.send(self._endings.pop(ticket))
+        return self.dialer.flush(now)
