@@ -1,11 +1,13 @@
 """Python values as payload parts. Only clients and runners import this; it unpickles."""
 
 import io
+import marshal
 import pickle
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -58,6 +60,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is CodeType:
+            # cloudpickle would drop the file's name, and with it a traceback's source lines.
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, Pointer):
             if self.pointers is None:
                 raise TypeError(f"a {kind.__name__} can be part only of a job's arguments")

@@ -8,6 +8,8 @@ import time
 _ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"
 _LETTERS = (_ALPHABET * 8).encode()
 LENGTH = 20
+KEYED = "k"
+"""Starts the id of a job with a key, and sorts after every id that is made from the time."""
 
 
 @functools.lru_cache(maxsize=1)
@@ -24,4 +26,4 @@ def new_id() -> str:
 def keyed_id(tenant: str, key: str) -> str:
     """The one id that a tenant's idempotency key stands for. It does not reveal the key."""
     digest = hashlib.sha256(repr((tenant, key)).encode()).digest()
-    return "k" + digest[: LENGTH - 1].translate(_LETTERS).decode()
+    return KEYED + digest[: LENGTH - 1].translate(_LETTERS).decode()

@@ -1,11 +1,15 @@
 """Where and how a job's process runs: the first part of its input payload.
 
-A function's payload goes on with its pickle, the pickle of its arguments, and their buffers.
+A function's payload goes on with `REUSABLE` or an empty part, its pickle, the pickle of its
+arguments, and their buffers.
 """
 
 import msgspec
 
 from moorage_protocol.record import Record
+
+REUSABLE = b"1"
+"""The function holds nothing that a call could change, so a runner need unpickle it only once."""
 
 
 class Launch(Record, frozen=True):

@@ -17,12 +17,14 @@ from moorage.log.archive import Archive
 from moorage.log.chain import Damage
 from moorage.log.database import LogError, open_for_reading
 from moorage.log.holdings import Holdings
+from moorage.log.inline import InlinePayloads
 from moorage.log.ledger import about_to_finish
 from moorage_protocol import events as e
 from moorage_protocol.errors import PayloadError
 from moorage_protocol.home import Home
 from moorage_protocol.payloads import PayloadFiles
 from moorage_protocol.record import digest_of
+from moorage_protocol.work import Ref
 
 _REBUILD = "The log itself is sound up to there; `moorage coordinator --rebuild` mends this."
 
@@ -51,6 +53,7 @@ class _Replay:
     def __init__(self, db: sqlite3.Connection, found: Verification) -> None:
         self._cluster = Cluster()
         self._archive = Archive(db)
+        self._inline = InlinePayloads(db)
         self._snapshot = snapshots.load(db)
         self._found = found
         self._expected: Iterator[e.Event] = iter(())
@@ -85,6 +88,8 @@ class _Replay:
                 if digest_of(content) != event.digest:
                     raise Inconsistent(f"{event.digest} is not the digest of what it names")
             cluster.apply(event)
+            if isinstance(event, e.JobSubmitted):
+                self._check_payload(event.work.input, f"input of job {event.work.id}")
             self._expected = decide(cluster, event)
             return
         if event != expected:
@@ -98,15 +103,23 @@ class _Replay:
             check_placement(cluster, event)
         elif entry:
             self._found.jobs += 1
+            if (ending := entry.outcome.ending) and ending.payload:
+                self._check_payload(ending.payload, f"result of job {entry.job.work.id}")
             if self._indexed and not self._archive.agrees_with(entry):
                 raise Inconsistent(f"the index is wrong about {entry.job.work.id}. {_REBUILD}")
+
+    def _check_payload(self, ref: Ref, what: str) -> None:
+        if (data := self._inline.get(self._cluster.state.seq)) is not None:
+            if hashlib.sha256(data).hexdigest() != ref.digest:
+                raise Inconsistent(f"the stored {what} does not match its digest")
+            self._found.payloads += 1
 
     def finish(self) -> None:
         if self._indexed and self._archive.count() != self._found.jobs:
             raise LogError(f"the index holds jobs that the log does not. {_REBUILD}")
 
 
-def _check_payloads(holdings: Holdings, found: Verification) -> None:
+def _check_holdings(holdings: Holdings, found: Verification) -> None:
     """An erased payload is no damage; an altered one is."""
     files: set[str] = set()
     for job, digest, data in holdings.all():
@@ -149,7 +162,7 @@ def verify(
             replay.finish()
             if snapshots.is_damaged(db):
                 raise LogError(f"the snapshot does not match its hash. {_REBUILD}")
-            _check_payloads(Holdings(db, PayloadFiles(home.payloads)), found)
+            _check_holdings(Holdings(db, PayloadFiles(home.payloads)), found)
             if (verdict := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
                 raise sqlite3.DatabaseError(verdict)
     except Damage as damage:

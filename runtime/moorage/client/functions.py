@@ -1,19 +1,23 @@
 """A function's name, code digest and pickle."""
 
+import dis
 import functools
 import hashlib
+import operator
 import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from moorage_protocol import codec
+from moorage_protocol.launch import REUSABLE
 from moorage_protocol.payloads import Part
 from moorage_protocol.work import Ref
 
 _STEADY = frozenset({type(None), bool, int, float, complex, str, bytes, ModuleType})
+_ASSIGNMENTS = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF"}
 _UNBOUND = ModuleType("unbound")
-_pickles: weakref.WeakKeyDictionary[FunctionType, tuple[list[Any], Part]]
+_pickles: weakref.WeakKeyDictionary[FunctionType, tuple[list[Any], tuple[Part, Part]]]
 _pickles = weakref.WeakKeyDictionary()
 
 
@@ -61,17 +65,29 @@ def _captured(function: FunctionType) -> list[Any]:
     ]
 
 
-def pickled(function: Callable[..., Any], pointers: list[str | Ref]) -> Part:
-    """Pickling by value is slow, so it is not repeated while nothing in it can have changed."""
+def _is_reusable(function: FunctionType, data: Part) -> bool:
+    """It is pickled by value, so no edit of a file changes it, and it assigns to no outer name."""
+    codes = list(_nested(function.__code__))
+    steps = {step.opname for code in codes for step in dis.get_instructions(code)}
+    dynamic = {"globals", "exec", "eval"}.intersection(_inspect(function.__code__)[1])
+    return b"cloudpickle" in data and not steps & _ASSIGNMENTS and not dynamic
+
+
+def pickled(function: Callable[..., Any], pointers: list[str | Ref]) -> tuple[Part, Part]:
+    """Whether it is reusable, and its pickle.
+
+    Pickling by value is slow, so it is not repeated while nothing in it can have changed.
+    """
     if type(function) is FunctionType:
         try:
             captured = _captured(function)
         except ValueError:  # One of its variables is not assigned yet.
             captured = []
         if captured and _STEADY.issuperset(map(type, captured[1:])):
-            before, data = _pickles.get(function, ((), b""))
-            if list(map(id, before)) != list(map(id, captured)):
+            before, parts = _pickles.get(function, ((), (b"", b"")))
+            if len(before) != len(captured) or not all(map(operator.is_, before, captured)):
                 data = codec.dumps(function, buffers=False)[0]
-                _pickles[function] = captured, data
-            return data
-    return codec.dumps(function, pointers, buffers=False)[0]
+                parts = REUSABLE if _is_reusable(function, data) else b"", data
+                _pickles[function] = captured, parts
+            return parts
+    return b"", codec.dumps(function, pointers, buffers=False)[0]

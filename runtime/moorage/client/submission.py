@@ -123,7 +123,7 @@ class Packer:
         pointers: list[str | Ref] = []
         parts = [
             _function_launch(launch, here, tuple(sys.path)),
-            functions.pickled(function, pointers),
+            *functions.pickled(function, pointers),
             *codec.dump_arguments(args, kwargs, pointers),
         ]
         name, code = label or functions.describe(function)

@@ -41,7 +41,7 @@ def finished(ledger: Ledger, entry: Archived) -> m.Finished:
     if outcome.ending and outcome.ending.payload:
         if problem := _expiry(ledger, entry, "result"):
             return m.Finished(job_id, outcome, problem=problem)
-        data = ledger.holdings.get(job_id, outcome.ending.payload)
+        data = ledger.inline.get(entry.seq)
         if outcome.state == "succeeded":
             return m.Finished(job_id, outcome, data)
     else:
@@ -78,7 +78,7 @@ def _error_text(ledger: Ledger, entry: Archived) -> str:
     if entry.outcome.state != "failed" or not ending or not ending.payload:
         return ""
     try:
-        data = ledger.holdings.get(entry.job.work.id, ending.payload)
+        data = ledger.inline.get(entry.seq)
         text = payloads.split(data or ledger.holdings.files.map(ending.payload))[0]
     except PayloadError:
         return ""

@@ -50,7 +50,7 @@ class ClientDesk:
             self._board.send(peer, m.Finished(job_id, None, problem=problem))
             return
         self._watchers[job_id] = [peer]
-        self._ledger.record(fact)
+        self._ledger.record(fact, submit.data)
 
     def _watch(self, peer: Peer, job_id: str) -> bool:
         """Have the job's outcome sent, now or when there is one. False if there is no such job."""

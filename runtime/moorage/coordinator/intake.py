@@ -13,7 +13,7 @@ from moorage_protocol.work import Final, Ref
 def payload_problem(files: PayloadFiles, ref: Ref, data: bytes | None) -> str | None:
     if data is None:
         return None if is_file(ref) and files.has(ref) else "is not in the payload store"
-    matches = len(data) == ref.size and hashlib.sha256(data).hexdigest() == ref.digest
+    matches = 0 < len(data) == ref.size and hashlib.sha256(data).hexdigest() == ref.digest
     return None if matches else "does not match its digest"
 
 
@@ -30,7 +30,7 @@ def take_in(ledger: Ledger, submit: Submit) -> JobSubmitted:
     if not all(map(holdings.files.has, shared)):
         raise InvalidValue("an object that it uses has expired or is in another cluster's store")
     settled: list[tuple[str, Final]] = []
-    results: list[tuple[str, Ref]] = []
+    results: list[tuple[Ref, bytes | None]] = []
     for other in work.after:
         if other in state.jobs:
             continue
@@ -41,10 +41,9 @@ def take_in(ledger: Ledger, submit: Submit) -> JobSubmitted:
         if work.kind == "function" and ending and ending.status == "succeeded" and ending.payload:
             if entry.seq <= state.expired_through:
                 raise InvalidValue(f"it depends on job {other}, whose result has expired")
-            results.append((other, ending.payload))
-    holdings.add(work.id, work.input, submit.data)
-    for ref in shared:
-        holdings.add(work.id, ref, None)
-    for other, ref in results:
-        holdings.share(other, ref, work.id)
+            results.append((ending.payload, ledger.inline.get(entry.seq)))
+    for ref in shared if submit.data else (work.input, *shared):
+        holdings.add(work.id, ref)
+    for ref, data in results:
+        holdings.add(work.id, ref, data)
     return JobSubmitted(work, tuple(settled))

@@ -19,7 +19,7 @@ def hand_over(ledger: Ledger, entry: Archived, dependents: set[str]) -> None:
     work, ending = entry.job.work, entry.outcome.ending
     if ending and ending.payload and entry.outcome.state == "succeeded":
         for dependent in dependents:
-            ledger.holdings.share(work.id, ending.payload, dependent)
+            ledger.holdings.add(dependent, ending.payload, ledger.inline.get(entry.seq))
     if is_file(work.input):
         ledger.holdings.release(work.id, work.input)
 
@@ -28,7 +28,8 @@ def expire(ledger: Ledger, retention_ms: int) -> None:
     state = ledger.cluster.state
     finished = ledger.archive.after(state.expired_through, _AT_ONCE)
     due = list(itertools.takewhile(lambda row: row[1] + retention_ms <= state.time, finished))
-    for _, finished_ms, job in due:
+    for seq, finished_ms, job, submitted in due:
+        ledger.inline.delete(seq, submitted)
         ledger.holdings.release_all(job, (finished_ms + 1) / 1000)
         ledger.output.delete(job)
     if due:

@@ -89,9 +89,10 @@ class WorkerDesk:
         if ref := ending.payload:
             if problem := payload_problem(holdings.files, ref, ended.data):
                 ending = Ending("crashed", ending.micros, detail=f"its result {problem}")
-            else:
-                holdings.add(ended.job, ref, ended.data)
-        self._ledger.record(e.AttemptEnded(ended.job, ended.ticket, worker, ending))
+            elif ended.data is None:
+                holdings.add(ended.job, ref)
+        fact = e.AttemptEnded(ended.job, ended.ticket, worker, ending)
+        self._ledger.record(fact, ended.data if ending.payload else None)
 
     def decided(self, decision: e.Event) -> None:
         match decision:
@@ -135,7 +136,7 @@ class WorkerDesk:
                 placed.attempt,
                 work,
                 placed.hold,
-                holdings.get(work.id, work.input),
+                self._ledger.inline.get(job.seq),
                 placed.rule == "ahead",
                 tuple(dependencies),
                 job.attempts[-2].port if len(job.attempts) > 1 else 0,

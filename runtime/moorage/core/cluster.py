@@ -1,12 +1,11 @@
 """The state, its indexes, and `apply`: the one way in which they change. It knows no policy."""
 
+import bisect
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from sortedcontainers import SortedList
-
-from moorage.core.fleet import Fleet, Load
+from moorage.core.fleet import Fleet, Load, WorkerClass
 from moorage.core.lanes import Lane, Shape
 from moorage.core.state import Attempt, Inconsistent, Job, State, Worker
 from moorage_protocol import events as e
@@ -33,8 +32,10 @@ class Cluster:
         self.lanes: dict[Shape, Lane] = {}
         self.wanted: Counter[str] = Counter()
         """How many unfinished jobs have each class of needs."""
+        self.granted: dict[str, list[WorkerClass]] = {}
+        """The policy's cache, by needs. Emptied whenever a class or a verdict comes or goes."""
         self.dependents: dict[str, set[str]] = {}
-        self.backoffs: SortedList[tuple[int, str]] = SortedList()
+        self.backoffs: list[tuple[int, str]] = []
         for worker in state.workers.values():
             self.fleet.add(worker, state.reports[worker.offer.report])
         for job in state.jobs.values():
@@ -69,7 +70,7 @@ class Cluster:
         elif job.phase == "running":
             self.fleet.hold(job)
         elif job.phase == "backoff":
-            self.backoffs.add((job.until, job.work.id))
+            bisect.insort(self.backoffs, (job.until, job.work.id))
 
     def _turn(self, job: Job, phase: Phase | None) -> None:
         if phase not in NEXT_PHASES[job.phase]:
@@ -88,6 +89,7 @@ class Cluster:
             self._enter(job)
 
     def _replace(self, worker: Worker) -> None:
+        self.granted.clear()
         name = worker.offer.name
         held = self.fleet.remove(name) if name in self.state.workers else []
         self.state.workers[name] = worker
@@ -124,6 +126,7 @@ class Cluster:
 
     def _verdict(self, event: e.Verdict) -> None:
         self.state.verdicts[event.needs][event.report] = event.misses
+        self.granted.pop(event.needs, None)
 
     def _admitted(self, event: e.WorkerAdmitted) -> None:
         self._replace(Worker(event.offer, "present", event.offer.available))
@@ -137,6 +140,7 @@ class Cluster:
         if self.state.workers[event.worker].phase != "away":
             raise Inconsistent(f"worker {event.worker} is not away")
         self.fleet.remove(event.worker)
+        self.granted.clear()
         del self.state.workers[event.worker]
 
     def _memory(self, event: e.MemoryChanged) -> None:

@@ -60,6 +60,9 @@ def _refusal(cluster: Cluster, job: Job) -> Outcome | None:
 
 def _finish(cluster: Cluster, cause: int, job_id: str, outcome: Outcome) -> Decisions:
     """Finish a job, and release or fail those that wait for it."""
+    if job_id not in cluster.dependents:
+        yield e.JobFinished(cause, job_id, outcome)
+        return
     jobs = cluster.state.jobs
     finishing = deque([(job_id, outcome)])
     while finishing:
@@ -169,7 +172,8 @@ def _memory(cluster: Cluster, fact: e.MemoryChanged, cause: int) -> Decisions:
 def _submitted(cluster: Cluster, fact: e.JobSubmitted, cause: int) -> Decisions:
     work = fact.work
     job = cluster.state.jobs[work.id]
-    yield from _verdicts(cluster, cause, work.needs)
+    if cluster.wanted[work.needs] == 1:  # Otherwise its class has every verdict already.
+        yield from _verdicts(cluster, cause, work.needs)
     outcome = _refusal(cluster, job)
     for dependency, state in fact.settled:
         if state != "succeeded":

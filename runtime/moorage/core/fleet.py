@@ -1,8 +1,7 @@
 """Who holds what, and each class's workers in the orders that placement asks for."""
 
+from bisect import bisect_left, insort
 from dataclasses import dataclass, field
-
-from sortedcontainers import SortedList
 
 from moorage.core.state import Job, Worker
 from moorage_protocol.capabilities.report import Report
@@ -22,14 +21,14 @@ class WorkerClass:
     digest: str
     report: Report
     members: set[str] = field(default_factory=set)
-    """In any phase. The lists hold only those that are present."""
-    idle: SortedList[Entry] = field(default_factory=SortedList)
+    """In any phase. The lists are sorted, and hold only those that are present."""
+    idle: list[Entry] = field(default_factory=list)
     """Those whose device nothing holds, the most available memory first."""
-    room: SortedList[Entry] = field(default_factory=SortedList)
+    room: list[Entry] = field(default_factory=list)
     """Those that no job holds whole, the least free memory first."""
-    brief: SortedList[Entry] = field(default_factory=SortedList)
+    brief: list[Entry] = field(default_factory=list)
     """Those that hold only short jobs, the least expected work first."""
-    hosts: SortedList[Entry] = field(default_factory=SortedList)
+    hosts: list[Entry] = field(default_factory=list)
     """All, the fewest CPUs reserved on their host first."""
 
 
@@ -37,6 +36,7 @@ class WorkerClass:
 class Load:
     """What one worker holds."""
 
+    name: str
     worker: Worker
     kind: WorkerClass
     host: Host
@@ -47,10 +47,6 @@ class Load:
     cost: int = 0
     reserved: int = 0
     keys: tuple[int | None, ...] = (None, None, None, None)
-
-    @property
-    def name(self) -> str:
-        return self.worker.offer.name
 
     @property
     def free(self) -> int:
@@ -69,7 +65,8 @@ class Fleet:
         offer = worker.offer
         if offer.report not in self.classes:
             self.classes[offer.report] = WorkerClass(offer.report, report)
-        load = Load(worker, self.classes[offer.report], self._hosts.setdefault(offer.host, Host()))
+        host = self._hosts.setdefault(offer.host, Host())
+        load = Load(offer.name, worker, self.classes[offer.report], host)
         self.loads[offer.name] = load
         load.kind.members.add(offer.name)
         load.host.workers.add(offer.name)
@@ -137,12 +134,11 @@ class Fleet:
         self._move(load, keys)
 
     def _move(self, load: Load, keys: tuple[int | None, ...]) -> None:
-        kind, name = load.kind, load.name
-        lists = (kind.idle, kind.room, kind.brief, kind.hosts)
-        for entries, old, new in zip(lists, load.keys, keys, strict=True):
-            if old != new:
-                if old is not None:
-                    entries.remove((old, name))
-                if new is not None:
-                    entries.add((new, name))
+        kind, name, before = load.kind, load.name, load.keys
         load.keys = keys
+        for index, entries in enumerate((kind.idle, kind.room, kind.brief, kind.hosts)):
+            if (old := before[index]) != (new := keys[index]):
+                if old is not None:
+                    del entries[bisect_left(entries, (old, name))]
+                if new is not None:
+                    insort(entries, (new, name))

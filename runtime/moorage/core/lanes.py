@@ -1,8 +1,8 @@
 """The queue, arranged so that the first job that fits is found without a scan."""
 
-from typing import NamedTuple
+import heapq
 
-from sortedcontainers import SortedList
+from msgspec import Struct
 
 from moorage.core.state import Job
 
@@ -10,7 +10,7 @@ Rank = tuple[int, int, str]
 _LEAVES = 1 << 54
 
 
-class Shape(NamedTuple):
+class Shape(Struct, frozen=True, gc=False):
     """What the jobs of a lane have in common: all that they need, except how much memory."""
 
     needs: str
@@ -18,35 +18,41 @@ class Shape(NamedTuple):
     cpus: int
     host_memory: int
 
-    @classmethod
-    def of(cls, job: Job) -> "Shape":
+    @staticmethod
+    def of(job: Job) -> "Shape":
         work = job.work
-        return cls(work.needs, work.memory > 0, work.cpus, work.host_memory)
+        return Shape(work.needs, work.memory > 0, work.cpus, work.host_memory)
 
 
 class Lane:
-    """Queued jobs of one shape: a list per memory size, under a sparse tree of their best ranks."""
+    """Queued jobs of one shape: a heap per memory size, under a sparse tree of their best ranks.
+
+    A rank stays in its heap until it comes to the top; `_queued` says whether it still counts.
+    """
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
-        self._sizes: dict[int, SortedList[Rank]] = {}
+        self._queued: set[int] = set()
+        self._sizes: dict[int, list[Rank]] = {}
         self._best: dict[int, Rank] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._sizes)
+        return bool(self._queued)
 
     def add(self, job: Job) -> None:
         size = job.work.memory
-        if size not in self._sizes:
-            self._sizes[size] = SortedList()
-        self._sizes[size].add(job.rank)
+        self._queued.add(job.seq)
+        heapq.heappush(self._sizes.setdefault(size, []), job.rank)
         if size:
             self._raise(size)
 
     def remove(self, job: Job) -> None:
         size = job.work.memory
-        self._sizes[size].remove(job.rank)
-        if not self._sizes[size]:
+        self._queued.remove(job.seq)
+        heap = self._sizes[size]
+        while heap and heap[0][1] not in self._queued:
+            heapq.heappop(heap)
+        if not heap:
             del self._sizes[size]
         if size:
             self._raise(size)

@@ -4,11 +4,12 @@ Of the queued jobs that can start now, the first in rank is placed, until none c
 workers are tried in the order of `preference`; within a class, ties go to the smaller name.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator
 
 from moorage.core.cluster import Cluster
 from moorage.core.fleet import Load, WorkerClass
-from moorage.core.lanes import Lane, Rank, Shape
+from moorage.core.lanes import Lane, Shape
 from moorage.core.state import Job
 from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.capabilities.report import Report
@@ -31,10 +32,12 @@ def preference(needs: Needs, kind: WorkerClass) -> tuple[bool, bool, tuple[int, 
 
 
 def granted(cluster: Cluster, needs: str) -> list[WorkerClass]:
-    verdicts = cluster.state.verdicts[needs]
-    kinds = [kind for digest, kind in cluster.fleet.classes.items() if verdicts.get(digest) == ()]
-    if len(kinds) > 1:
-        kinds.sort(key=lambda kind: preference(cluster.state.needs[needs], kind))
+    """The classes that meet these static needs, the preferred first."""
+    if (kinds := cluster.granted.get(needs)) is None:
+        verdicts, wanted = cluster.state.verdicts[needs], cluster.state.needs[needs]
+        kinds = [kind for kind in cluster.fleet.classes.values() if verdicts.get(kind.digest) == ()]
+        kinds.sort(key=lambda kind: preference(wanted, kind))
+        cluster.granted[needs] = kinds
     return kinds
 
 
@@ -60,23 +63,23 @@ def host_fits(load: Load, cpus: int, memory: int) -> bool:
     )
 
 
-def _candidates(cluster: Cluster, kind: WorkerClass, shape: Shape, memory: int) -> Iterator[Load]:
-    """The workers of a class that could start such a job now, the best first."""
+def _best_in(cluster: Cluster, kind: WorkerClass, shape: Shape, memory: int) -> Load | None:
+    """The worker of a class that would start such a job now. For a share of 0, the roomiest."""
     hold, cpus = holding(cluster, shape, kind.report)
-    if hold is None or cpus > kind.report.cpus or shape.host_memory > kind.report.host_memory:
-        return
-    if hold == "share":
-        entries = kind.room.irange((memory, "")) if memory else reversed(kind.room)
-    else:
-        entries = iter(kind.idle if hold == "whole" else kind.hosts)
-    for key, name in entries:
+    entries = kind.idle if hold == "whole" else kind.room if hold == "share" else kind.hosts
+    if not entries or hold is None or cpus > kind.report.cpus:
+        return None
+    order = range(bisect_left(entries, (memory, "")) if memory else 0, len(entries))
+    for index in reversed(order) if shape.shares and not memory else order:
+        key, name = entries[index]
         load = cluster.fleet.loads[name]
         if hold == "host" and key + cpus > kind.report.cpus:
-            return
+            break
         if hold == "whole" and not is_usable(load):
-            return
+            break
         if host_fits(load, cpus, shape.host_memory):
-            yield load
+            return load
+    return None
 
 
 def _cost(cluster: Cluster, job: Job) -> int:
@@ -96,7 +99,8 @@ def _warm(cluster: Cluster, job: Job, shape: Shape, kinds: list[WorkerClass]) ->
         if hold == "whole":
             fits = not load.whole and not load.reserved and is_usable(load)
         else:
-            fits = hold == "host" or (hold and not load.whole and load.free >= job.work.memory)  # type: ignore[assignment]
+            has_room = not load.whole and load.free >= job.work.memory
+            fits = hold == "host" or (hold == "share" and has_room)
         present = load.worker.phase == "present" and load.kind.digest in digests
         if present and fits and host_fits(load, cpus, shape.host_memory):
             return load
@@ -116,17 +120,17 @@ def _behind_short_work(
         if not kind.brief or holding(cluster, shape, kind.report)[0] != "whole":
             continue
         queued, name = kind.brief[0]
-        if queued + cost <= AHEAD and not _passes(cluster, job.rank, shape, kind):
+        if queued + cost <= AHEAD and not _passes(cluster, job, shape, kind):
             return cluster.fleet.loads[name]
     return None
 
 
-def _passes(cluster: Cluster, rank: Rank, shape: Shape, kind: WorkerClass) -> bool:
+def _passes(cluster: Cluster, job: Job, shape: Shape, kind: WorkerClass) -> bool:
     for other, lane in cluster.lanes.items():
         if other != shape and cluster.state.verdicts[other.needs].get(kind.digest) == ():
             first = lane.first(kind.report.device.memory)
             holds_device = holding(cluster, other, kind.report)[0] in ("whole", "share")
-            if first and first < rank and holds_device:
+            if first and first < job.rank and holds_device:
                 return True
     return False
 
@@ -137,13 +141,13 @@ def _choose(cluster: Cluster, lane: Lane) -> tuple[Job, Load, Rule] | None:
     kinds = granted(cluster, shape.needs)
     room = 0
     if shape.shares:
-        roomiest = (next(_candidates(cluster, kind, shape, 0), None) for kind in kinds)
+        roomiest = (_best_in(cluster, kind, shape, 0) for kind in kinds)
         room = max((load.free for load in roomiest if load), default=0)
     if (rank := lane.first(room)) is None:
         return None
     job = jobs[rank[2]]
     for kind in kinds:
-        for load in _candidates(cluster, kind, shape, job.work.memory):
+        if load := _best_in(cluster, kind, shape, job.work.memory):
             if job.work.resident and (warm := _warm(cluster, job, shape, kinds)):
                 return job, warm, "resident"
             return job, load, _RULES[holding(cluster, shape, kind.report)[0]]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from moorage.core.state import Job
+from moorage_protocol.ids import KEYED
 from moorage_protocol.work import Outcome
 
 
@@ -28,13 +29,28 @@ def _columns(entry: Archived) -> tuple[object, ...]:
 
 class Archive:
     def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
+        self._connection = db
+        self._unwritten: list[Archived] = []
+        query = "SELECT max(job) FROM finished WHERE job < ?"
+        self._newest: str = db.execute(query, (KEYED,)).fetchone()[0] or ""
+        """Ids grow with time, so most that are new need no look-up."""
+
+    @property
+    def _db(self) -> sqlite3.Connection:
+        self.write()
+        return self._connection
 
     def add(self, entry: Archived) -> None:
-        self._db.execute(
-            "INSERT OR REPLACE INTO finished VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-            (*_columns(entry), _encode(entry)),
-        )
+        self._unwritten.append(entry)
+        if self._newest < entry.job.work.id < KEYED:
+            self._newest = entry.job.work.id
+
+    def write(self) -> None:
+        if self._unwritten:
+            rows = [(*_columns(entry), _encode(entry)) for entry in self._unwritten]
+            self._unwritten.clear()
+            insert = "INSERT OR REPLACE INTO finished VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+            self._connection.executemany(insert, rows)
 
     def clear(self) -> None:
         self._db.execute("DELETE FROM finished")
@@ -46,6 +62,8 @@ class Archive:
         return self._db.execute("SELECT max(seq) FROM finished").fetchone()[0] or 0
 
     def get(self, job: str) -> Archived | None:
+        if self._newest < job < KEYED:
+            return None
         row = self._db.execute("SELECT record FROM finished WHERE job = ?", (job,)).fetchone()
         return _decode(row[0]) if row else None
 
@@ -73,7 +91,7 @@ class Archive:
 
     decode = staticmethod(_decode)
 
-    def after(self, seq: int, limit: int) -> Iterator[tuple[int, int, str]]:
-        """The sequence number, time and id of jobs, in the order in which they finished."""
-        query = "SELECT seq, time, job FROM finished WHERE seq > ? ORDER BY seq LIMIT ?"
+    def after(self, seq: int, limit: int) -> Iterator[tuple[int, int, str, int]]:
+        """In the order in which jobs finished: that event, its time, the id and its submission."""
+        query = "SELECT seq, time, job, submitted FROM finished WHERE seq > ? ORDER BY seq LIMIT ?"
         return self._db.execute(query, (seq, limit))

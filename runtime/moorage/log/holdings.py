@@ -1,4 +1,4 @@
-"""Which job holds which payload. A small payload's bytes are in its row; a large one is a file."""
+"""Which job holds which payload file, and its own copy of each small result that it depends on."""
 
 import contextlib
 import math
@@ -15,35 +15,27 @@ class Holdings:
         self.files = files
         self._released: dict[str, float] = {}
 
-    def add(self, job: str, ref: Ref, data: bytes | None) -> None:
-        self._db.execute("INSERT OR IGNORE INTO payloads VALUES (?, ?, ?)", (job, ref.digest, data))
-
-    def share(self, owner: str, ref: Ref, job: str) -> None:
-        """Let `job` hold one of `owner`'s payloads too, so that it outlasts the owner's hold."""
-        self._db.execute(
-            "INSERT OR IGNORE INTO payloads SELECT ?, digest, data FROM payloads "
-            "WHERE job = ? AND digest = ?",
-            (job, owner, ref.digest),
-        )
+    def add(self, job: str, ref: Ref, data: bytes | None = None) -> None:
+        self._db.execute("INSERT OR IGNORE INTO holds VALUES (?, ?, ?)", (job, ref.digest, data))
 
     def get(self, job: str, ref: Ref) -> bytes | None:
         """None if the payload is a file, or is gone."""
-        query = "SELECT data FROM payloads WHERE job = ? AND digest = ?"
+        query = "SELECT data FROM holds WHERE job = ? AND digest = ?"
         row = self._db.execute(query, (job, ref.digest)).fetchone()
         return row[0] if row else None
 
     def release(self, job: str, ref: Ref) -> None:
-        self._db.execute("DELETE FROM payloads WHERE job = ? AND digest = ?", (job, ref.digest))
+        self._db.execute("DELETE FROM holds WHERE job = ? AND digest = ?", (job, ref.digest))
         self._released[ref.digest] = math.inf
 
     def release_all(self, job: str, finished: float) -> None:
         """A file that was touched after `finished` is in use again, and is left to the sweep."""
-        files = "SELECT digest FROM payloads WHERE job = ? AND data IS NULL"
+        files = "SELECT digest FROM holds WHERE job = ? AND data IS NULL"
         self._released.update((digest, finished) for (digest,) in self._db.execute(files, (job,)))
-        self._db.execute("DELETE FROM payloads WHERE job = ?", (job,))
+        self._db.execute("DELETE FROM holds WHERE job = ?", (job,))
 
     def is_held(self, digest: str) -> bool:
-        query = "SELECT 1 FROM payloads WHERE digest = ? AND data IS NULL LIMIT 1"
+        query = "SELECT 1 FROM holds WHERE digest = ? AND data IS NULL LIMIT 1"
         return self._db.execute(query, (digest,)).fetchone() is not None
 
     def delete_released_files(self) -> None:
@@ -56,4 +48,4 @@ class Holdings:
                     path.unlink()
 
     def all(self) -> Iterator[tuple[str, str, bytes | None]]:
-        return self._db.execute("SELECT job, digest, CAST(data AS BLOB) FROM payloads")
+        return self._db.execute("SELECT job, digest, CAST(data AS BLOB) FROM holds")

@@ -9,8 +9,9 @@ from moorage.core.state import Inconsistent
 from moorage.log import chain, snapshots
 from moorage.log.archive import Archive, Archived
 from moorage.log.holdings import Holdings
+from moorage.log.inline import InlinePayloads
 from moorage.log.output import OutputStore
-from moorage_protocol.events import Event, JobFinished
+from moorage_protocol.events import AttemptEnded, Event, JobFinished, JobSubmitted
 from moorage_protocol.ids import new_id
 from moorage_protocol.payloads import PayloadFiles
 
@@ -32,8 +33,10 @@ class Ledger:
     def __init__(self, db: sqlite3.Connection, files: PayloadFiles) -> None:
         self._db = db
         self._events: list[Event] = []
+        self._result: bytes | None = None
         self.archive = Archive(db)
         self.holdings = Holdings(db, files)
+        self.inline = InlinePayloads(db)
         self.output = OutputStore(db)
         self.on_decision: Callable[[Event], None] = lambda _: None
         self.on_finish: Callable[[Archived, set[str]], None] = lambda *_: None
@@ -58,6 +61,7 @@ class Ledger:
                     self._apply(event)
                 except Inconsistent as error:
                     raise chain.Damage(seq, str(error)) from None
+            self.archive.write()
         chain.check_end(self._db, self.head)
 
     def _apply(self, event: Event) -> None:
@@ -66,6 +70,9 @@ class Ledger:
             dependents = self.cluster.dependents.get(event.job, _NOBODY)
             self.cluster.apply(event)
             self.archive.add(entry)
+            self.inline.forget(entry.job.seq)
+            if self._result and event.outcome.ending:
+                self.inline.add(entry.seq, self._result)
             self.on_finish(entry, dependents)
         else:
             self.cluster.apply(event)
@@ -77,7 +84,11 @@ class Ledger:
         if not self._events:
             self.cluster.state.time = max(self.cluster.state.time, now)
 
-    def record(self, fact: Event) -> None:
+    def record(self, fact: Event, data: bytes | None = None) -> None:
+        """`data` is the small payload that the fact names: a job's input, or its result."""
+        self._result = data if type(fact) is AttemptEnded else None
+        if data and type(fact) is JobSubmitted:
+            self.inline.add(self.cluster.state.seq + 1, data, needed_soon=True)
         self._events.append(fact)
         self.cluster.apply(fact)
         for decision in decide(self.cluster, fact):
@@ -96,5 +107,7 @@ class Ledger:
         if snapshot:
             snapshots.save(self._db, self.head, state)
             self._snapshot_at = state.seq
+        self.inline.write()
+        self.archive.write()
         self._db.execute("COMMIT")
         self.holdings.delete_released_files()

@@ -1,7 +1,9 @@
 """Calling one job's function, and leaving the runner fit for the next."""
 
+import functools
 import mmap
 import os
+import pickle
 import sys
 import time
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any
 from moorage_protocol import codec, payloads
 from moorage_protocol.context import Context, Current
 from moorage_protocol.errors import Error, PayloadError
+from moorage_protocol.launch import REUSABLE
 from moorage_protocol.limits import MIB
 from moorage_protocol.payloads import Part, PayloadFiles, error_text
 from moorage_protocol.work import Ending, Ref, Status
@@ -31,8 +34,14 @@ class Caller:
         self._files = PayloadFiles(Path(os.fsdecode(setup.payloads)))
         self._device = DeviceHygiene() if setup.gpu else None
         self._residents = Residents(self._device)
-        self._surroundings = Surroundings(self._residents.clear)
+        self._surroundings = Surroundings(self._forget)
+        self._reused = functools.lru_cache(maxsize=64)(pickle.loads)
         self._checked: set[str] = set()
+
+    def _forget(self) -> None:
+        """What was made from modules that have since been edited."""
+        self._residents.clear()
+        self._reused.cache_clear()
 
     def call(self, run: Run) -> Result:
         setup, began = self._setup, time.perf_counter_ns()
@@ -87,7 +96,7 @@ class Caller:
 
     def _load(self, run: Run) -> tuple[Any, Any, Any]:
         try:
-            launch, function, *arguments = self._files.load(run.input, run.data)
+            launch, reusable, function, *arguments = self._files.load(run.input, run.data)
             self._surroundings.enter(launch, run)
         except Error as error:
             raise _Unstartable(error) from None
@@ -100,7 +109,8 @@ class Caller:
 
         token = codec.resolver.set(resolve)
         try:
-            return codec.loads([function]), *codec.loads(arguments)
+            unpickle = self._reused if reusable == REUSABLE else pickle.loads
+            return unpickle(bytes(function)), *codec.loads(arguments)
         except ImportError as error:
             raise _Unstartable(
                 f"{error}. Install it for {sys.executable} there, or if it is your own code, "

@@ -1,0 +1,42 @@
+"""Small inputs and results, each under the sequence number of the event that names it.
+
+That key only grows, so a commit appends to one table and touches no index.
+"""
+
+import sqlite3
+
+_RECENT_BYTES = 32 << 20
+
+
+class InlinePayloads:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        self._unwritten: dict[int, bytes] = {}
+        self._recent: dict[int, bytes] = {}
+        self._recent_bytes = 0
+
+    def add(self, seq: int, data: bytes, needed_soon: bool = False) -> None:
+        self._unwritten[seq] = data
+        if needed_soon and self._recent_bytes < _RECENT_BYTES:
+            self._recent[seq] = data
+            self._recent_bytes += len(data)
+
+    def forget(self, seq: int) -> None:
+        """It is no longer needed soon."""
+        self._recent_bytes -= len(self._recent.pop(seq, b""))
+
+    def get(self, seq: int) -> bytes | None:
+        if data := self._recent.get(seq) or self._unwritten.get(seq):
+            return data
+        query = "SELECT CAST(data AS BLOB) FROM payloads WHERE seq = ?"
+        row = self._db.execute(query, (seq,)).fetchone()
+        return row[0] if row else None
+
+    def delete(self, *seqs: int) -> None:
+        self.write()
+        self._db.executemany("DELETE FROM payloads WHERE seq = ?", zip(seqs))
+
+    def write(self) -> None:
+        if self._unwritten:
+            self._db.executemany("INSERT INTO payloads VALUES (?, ?)", self._unwritten.items())
+            self._unwritten.clear()
