@@ -1,0 +1,104 @@
+"""Real daemons in a state directory, for tests to start, kill and start again."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+
+import moorage
+from moorage.audit import verify
+from moorage.log import chain
+from moorage.log.database import open_for_reading
+
+MOORAGE = [sys.executable, "-m", "moorage"]
+
+
+def until(condition, timeout=60):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return value
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def logged(dir, kind=object):
+    db = open_for_reading(dir / "log.sqlite")
+    try:
+        batches = [batch for batch, _ in chain.read(db, chain.Head())]
+    finally:
+        db.close()
+    return [event for batch in batches for event in batch.events if isinstance(event, kind)]
+
+
+def assert_verifies(dir):
+    found = verify(dir)
+    assert found.ok, found.problem
+
+
+def cli(*args, dir=None, **how):
+    """Runs the command; `--dir` goes in through the environment."""
+    env = os.environ | ({"MOORAGE_DIR": str(dir)} if dir else {}) | how.pop("env", {})
+    argv = [*MOORAGE, *map(str, args)]
+    return subprocess.run(argv, capture_output=True, text=True, env=env, timeout=120, **how)
+
+
+def cli_json(*args, dir):
+    done = cli(*args, "--json", dir=dir)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+class Daemons:
+    def __init__(self, dir):
+        self.dir = dir
+        self.started = []
+        self.clients = []
+
+    def start(self, command, *args, **how):
+        argv = [*MOORAGE, command, "--dir", str(self.dir), *map(str, args)]
+        self.started.append(subprocess.Popen(argv, **how))
+        return self.started[-1]
+
+    def coordinator(self, *args):
+        return self.start("coordinator", *args)
+
+    def worker(self, *args, **how):
+        """A CPU or simulated worker, once it has joined."""
+        process = self.start("worker", "--cpu", *args, **how)
+        client = self.clients[0] if self.clients else self.connect()
+        until(lambda: any(w.pid == process.pid and w.state == "present" for w in client.workers()))
+        return process
+
+    def connect(self, **how):
+        self.clients.append(moorage.connect(self.dir, timeout=60, **how))
+        return self.clients[-1]
+
+    @staticmethod
+    def kill(process):
+        process.kill()
+        process.wait()
+
+    def close(self):
+        for client in self.clients:
+            client.__exit__(BaseException)
+        for process in reversed(self.started):
+            if process.poll() is None:
+                process.send_signal(signal.SIGCONT)
+                process.terminate()
+            try:
+                process.communicate(timeout=30)
+            except subprocess.TimeoutExpired:
+                self.kill(process)
+                raise
