@@ -1,0 +1,108 @@
+"""Moorage beside Ray and Dask. Run it with `make bench`, which keeps it off the network.
+
+Each run of each system is a fresh process, and the systems take turns. Medians are reported.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import psutil
+from systems import SYSTEMS, System
+
+MIB = 1 << 20
+TARGET = 3.0
+MEASURES = {
+    "jobs_per_s": "no-op jobs/s",
+    "p50_ms": "round trip p50, ms",
+    "array_ms": "fresh 64 MiB array each way, ms",
+    "cold_start_s": "cold start to first result, s",
+    "pss_mib": "memory of all processes (PSS), MiB",
+}
+
+
+def round_trip(system: System, value: Any) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = system.call(value)
+    return (time.perf_counter() - start) * 1000, result
+
+
+def burst(system: System, count: int) -> float:
+    start = time.perf_counter()
+    results = system.gather([system.submit(n) for n in range(count)])
+    seconds = time.perf_counter() - start
+    assert results == list(range(count))
+    return count / seconds
+
+
+def memory() -> float:
+    total = 0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return total / MIB
+
+
+def measure(name: str) -> dict[str, float]:
+    start = time.perf_counter()
+    with SYSTEMS[name]() as system:
+        assert system.call(0) == 0
+        found = {"cold_start_s": time.perf_counter() - start}
+        burst(system, system.jobs // 10)
+        found["pss_mib"] = memory()
+        pings = [round_trip(system, n) for n in range(system.pings)]
+        assert [result for _, result in pings] == list(range(system.pings))
+        found["p50_ms"] = statistics.median(ms for ms, _ in pings)
+        found["jobs_per_s"] = burst(system, system.jobs)
+
+        import numpy as np
+
+        trips = []
+        for seed in range(4):
+            array = np.random.default_rng(seed).random(64 * MIB // 8)
+            ms, result = round_trip(system, array)
+            assert np.array_equal(result, array)
+            trips.append(ms)
+        found["array_ms"] = statistics.median(trips[1:])
+    return found
+
+
+def measure_apart(name: str) -> dict[str, float]:
+    with tempfile.NamedTemporaryFile() as out:
+        command = [sys.executable, __file__, "--once", name, out.name]
+        subprocess.run(command, check=True, timeout=300, stdout=sys.stderr)
+        return json.load(out)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--once", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if {name for name, nic in psutil.net_if_stats().items() if nic.isup} != {"lo"}:
+        parser.error("run this through benchmarks/isolated.sh")
+    if args.once:
+        Path(args.once[1]).write_text(json.dumps(measure(args.once[0])))
+        return
+    runs = [{name: measure_apart(name) for name in SYSTEMS} for _ in range(args.runs)]
+    print(", ".join(f"{name} {version(name)}" for name in SYSTEMS), f"({args.runs} runs)")
+    print(f"{'':36}", *(f"{head:>12}" for head in (*SYSTEMS, "moorage/ray", "moorage/dask")))
+    ratios = {}
+    for key, title in MEASURES.items():
+        ours, ray, dask = (statistics.median(run[name][key] for run in runs) for name in SYSTEMS)
+        ratios[key] = ours / ray
+        print(f"{title:36}", *(f"{n:12.2f}" for n in (ours, ray, dask, ours / ray, ours / dask)))
+    if ratios["jobs_per_s"] < TARGET:
+        sys.exit(f"Moorage is below {TARGET:g}x Ray's jobs per second")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""A tour in four steps: real work, a refusal, a killed worker, and an audit."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+
+import moorage
+from moorage import Needs
+
+
+def solve(seed):
+    """Solve a random linear system with CuPy on a GPU, or with NumPy without one."""
+    xp = moorage.context().xp
+    a, b = system(seed)
+    x = xp.linalg.solve(xp.asarray(a), xp.asarray(b))
+    return x, xp.__name__, moorage.context().worker_id
+
+
+def system(seed):
+    random = np.random.default_rng(seed)
+    return random.normal(size=(600, 600)), random.normal(size=600)
+
+
+def slow_sum(n):
+    context = moorage.context()
+    print(f"attempt {context.attempt} on {context.worker_id}")
+    if context.attempt == 1:
+        time.sleep(30)
+    return int(context.xp.arange(n).sum())
+
+
+with tempfile.TemporaryDirectory() as state:
+    with moorage.local(state, workers=2) as client:
+        print("1. Array work, checked here")
+        for seed, (x, backend, worker) in enumerate(client.map(solve, range(4))):
+            a, b = system(seed)
+            residual = np.abs(a @ x - b).max()
+            assert residual < 1e-8
+            print(f"   system {seed}: {backend} on {worker}, residual {residual:.1e}")
+
+        print("\n2. A job that no worker can run is refused at once")
+        greedy = client.options(needs=Needs(bf16=True, memory="4TiB", packages="numpy<1"))
+        refusal = greedy.submit(solve, 0).exception()
+        assert isinstance(refusal, moorage.Unsatisfiable)
+        print(refusal)
+
+        print("\n3. A job outlives its worker")
+        job = client.submit(slow_sum, 1000)
+        next(job.logs(follow=True))
+        [victim] = [worker for worker in client.workers() if job.id in worker.jobs]
+        print(f"   kill -9 {victim.pid}  # worker {victim.id}")
+        os.kill(victim.pid, signal.SIGKILL)
+        assert job.result() == 499_500
+        print(job.explain())
+
+    print("\n4. With the cluster gone, the log still proves each decision", flush=True)
+    subprocess.run([sys.executable, "-m", "moorage", "audit", "verify", "--dir", state], check=True)

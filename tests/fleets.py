@@ -1,0 +1,84 @@
+"""Reports, offers and work, for tests of the core that need no process."""
+
+import hashlib
+
+import msgspec
+
+from moorage.core.cluster import Cluster
+from moorage.core.decide import POLICY, decide
+from moorage.core.invariants import check_placement
+from moorage_protocol import events as e
+from moorage_protocol.capabilities import BackendMechanismCapabilities, DeviceProfile
+from moorage_protocol.capabilities.needs import Needs
+from moorage_protocol.capabilities.report import Device, Report
+from moorage_protocol.gpus import simulated_device
+from moorage_protocol.limits import GIB
+from moorage_protocol.record import digest_of
+from moorage_protocol.work import Ending, Ref, Work
+
+INPUT = b"an input"
+CPU = Device("CPU", DeviceProfile("numpy"), BackendMechanismCapabilities(), 16 * GIB, f64=True)
+
+
+def report(model="cpu", **fields):
+    device = CPU if model == "cpu" else simulated_device(model)
+    device = msgspec.structs.replace(device, simulated=False)
+    return Report(device, **{"python": "3.11.7", "cpus": 4, "host_memory": 64 * GIB} | fields)
+
+
+def work(id, needs=None, **fields):
+    needs = needs or Needs()
+    ref = Ref(hashlib.sha256(INPUT).hexdigest(), len(INPUT))
+    amounts = {"memory": needs.memory, "cpus": needs.cpus, "host_memory": needs.host_memory}
+    usual = {"tenant": "default", "submitter": "user", "name": "f", "code": "f", "retries": 2}
+    return Work(id=id, input=ref, needs=digest_of(needs.static()), **usual | amounts | fields)
+
+
+class Core:
+    """Feeds facts to the core, and checks every placement."""
+
+    def __init__(self):
+        self.cluster = Cluster()
+        self.state = self.cluster.state
+        self.events = []
+        self.outcomes = {}
+        self.incarnations = 0
+        self.restart()
+
+    def record(self, fact):
+        self.events.append(fact)
+        self.cluster.apply(fact)
+        for decision in decide(self.cluster, fact):
+            self.events.append(decision)
+            self.cluster.apply(decision)
+            if isinstance(decision, e.Placed):
+                check_placement(self.cluster, decision)
+            elif isinstance(decision, e.JobFinished):
+                assert decision.job not in self.outcomes
+                self.outcomes[decision.job] = decision.outcome
+
+    def restart(self):
+        self.record(e.CoordinatorStarted(self.state.epoch + 1, POLICY, "test", 60_000, 1000))
+
+    def join(self, name, report, same=False, host=None, **fields):
+        digest = digest_of(report)
+        if digest not in self.state.reports:
+            self.record(e.ReportDefined(digest, report))
+        self.incarnations += 1
+        life = self.state.workers[name].offer.incarnation if same else f"i{self.incarnations:04}"
+        offer = e.Offer(name, life, host or name, 1, digest, report.device.memory, **fields)
+        self.record(e.WorkerOffered(offer))
+
+    def submit(self, id, needs=None, **fields):
+        job = work(id, needs, **fields)
+        if job.needs not in self.state.needs:
+            self.record(e.NeedsDefined(job.needs, (needs or Needs()).static()))
+        done = tuple(
+            (other, self.outcomes[other].state) for other in job.after if other in self.outcomes
+        )
+        self.record(e.JobSubmitted(job, done))
+
+    def end(self, id, status="succeeded", micros=1_000_000):
+        attempt = self.state.jobs[id].attempts[-1]
+        worker = attempt.placed.workers[0]
+        self.record(e.AttemptEnded(id, attempt.ticket, worker, Ending(status, micros)))

@@ -1,0 +1,59 @@
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moorage_protocol import codec
+from moorage_protocol.errors import PayloadError
+from moorage_protocol.payloads import PayloadFiles
+
+
+@given(st.lists(st.integers(0, 50_000), max_size=4))
+def test_parts_come_back_whatever_their_size(tmp_path_factory, sizes):
+    files = PayloadFiles(tmp_path_factory.mktemp("payloads"))
+    parts = [bytes([index]) * size for index, size in enumerate(sizes)]
+    assert files.load(*files.store(parts)) == parts
+
+
+def test_a_digest_does_not_give_away_a_guessable_value(tmp_path):
+    files = PayloadFiles(tmp_path)
+    assert files.store([b"1234"])[0] != files.store([b"1234"])[0]
+
+
+def test_a_changed_file_is_not_used(tmp_path):
+    files = PayloadFiles(tmp_path)
+    ref, _ = files.store([bytes(100_000)])
+    path = files.path(ref.digest)
+    path.chmod(0o600)
+    path.write_bytes(path.read_bytes()[:-1] + b"!")
+    with pytest.raises(PayloadError, match="damaged"):
+        files.load(ref, None)
+
+
+@pytest.mark.parametrize("size", [3, 100_000])
+def test_arrays_come_back_writable(tmp_path, size):
+    files = PayloadFiles(tmp_path)
+    base = np.arange(2.0 * size).reshape(2, size)
+    for array in (base, base.T, base[:, ::2], base[:0], base.astype(object)):
+        copy = codec.loads(files.load(*files.store(codec.dumps(array))))
+        assert np.array_equal(copy, array)
+        assert copy.flags.writeable
+
+
+class Picky(Exception):
+    def __init__(self, a, b):
+        super().__init__(f"{a} and {b}")
+        self.a = a
+
+
+def test_an_exception_with_its_own_arguments_comes_back_as_itself():
+    error = codec.load_error(codec.dump_error(Picky(1, 2)), "here")
+    assert (type(error), str(error), error.a) == (Picky, "1 and 2", 1)
+
+
+def test_an_exception_that_cannot_be_pickled_keeps_its_text():
+    error = codec.load_error(codec.dump_error(ValueError("why", threading.Lock())), "here")
+    assert isinstance(error, codec.RemoteError)
+    assert "ValueError: ('why'" in str(error)

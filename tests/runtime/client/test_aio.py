@@ -1,0 +1,42 @@
+import asyncio
+import time
+
+import pytest
+import trio
+
+import moorage
+
+
+async def use(dir):
+    async with moorage.aio.connect(dir) as client:
+        job = await client.submit(pow, 2, 5)
+        assert await job.accepted()
+        assert await (await client.submit(abs, job)).result() == 32
+        assert await (await client.job(job.id)).result() == 32
+        assert [value async for value in client.map(abs, [-1, -2])] == [1, 2]
+        assert [text async for text in (await client.run(["echo", "hi"])).follow()] == ["hi\n"]
+        slow = await client.submit(time.sleep, 600)
+        with pytest.raises(TimeoutError):
+            await slow.result(0.01)
+        assert await slow.cancel()
+        with pytest.raises(moorage.Unsatisfiable):
+            await (await client.options(needs="bf16").submit(int)).result()
+        return (await job.explain()).job.state
+
+
+def test_under_trio(client):
+    assert trio.run(use, client.dir) == "succeeded"
+
+
+def test_under_asyncio(client):
+    assert asyncio.run(use(client.dir)) == "succeeded"
+
+
+async def test_a_cancelled_task_takes_its_cluster_down():
+    with trio.CancelScope() as scope:
+        async with moorage.aio.local(cpu=True) as client:
+            job = await client.submit(time.sleep, 600)
+            scope.cancel()
+            await job.result()
+    assert scope.cancelled_caught
+    assert not client.dir.exists()

@@ -1,0 +1,117 @@
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moorage.core import placement
+from moorage.core.cluster import Cluster
+from moorage.core.invariants import check_placement
+from moorage.core.lanes import Lane, Shape
+from moorage.core.state import Inconsistent, Job, State
+from moorage_protocol import events as e
+from moorage_protocol.capabilities.needs import Needs
+from moorage_protocol.work import Outcome
+from tests.fleets import Core, report, work
+
+NEEDS = [
+    "",
+    "bf16",
+    "memory=6G",
+    "memory=30G",
+    "gpu=false",
+    "cpus=3",
+    "cpu,cpus=2",
+    "gpu,memory=1G",
+]
+STEPS = st.lists(st.tuples(st.integers(0, 11), st.integers(0, 1000)), max_size=80)
+
+
+def play(core, number, verb, pick):
+    jobs, workers = list(core.state.jobs.values()), list(core.state.workers.items())
+    running = [job.work.id for job in jobs if job.phase == "running"]
+    name, worker = workers[pick % len(workers)] if workers else (None, None)
+    if verb <= 3:
+        after = (jobs[pick % len(jobs)].work.id,) if jobs and verb == 3 else ()
+        needs = Needs.parse(NEEDS[pick % len(NEEDS)])
+        core.submit(f"j{number}", needs, priority=pick % 3, after=after, wait=pick % 5 == 0)
+    elif verb <= 6 and running:
+        status = ("succeeded", "succeeded", "crashed", "returned", "raised")[pick % 5]
+        core.end(running[pick % len(running)], status, 50)
+    elif verb <= 8:
+        core.join(f"w{pick % 4}", report(("cpu", "t4", "h100")[pick % 3]), host=f"h{pick % 2}")
+    elif verb == 9 and worker:
+        away = worker.phase == "away"
+        core.record(e.WorkerOverdue(name) if away else e.WorkerGone(name, "died"))
+    elif verb == 10 and jobs:
+        core.record(e.CancelRequested(jobs[pick % len(jobs)].work.id, "user"))
+    elif worker:
+        core.record(e.MemoryChanged(name, (pick % 16) << 30))
+
+
+@given(STEPS)
+def test_nothing_that_could_start_is_left_waiting(steps):
+    core = Core()
+    for number, step in enumerate(steps):
+        play(core, number, *step)
+        assert next(placement.place(core.cluster, 0), None) is None
+
+
+@given(STEPS, STEPS)
+def test_a_snapshot_decides_as_the_state_that_it_was_taken_of(before, after):
+    core, twin = Core(), Core()
+    for number, step in enumerate(before):
+        play(core, number, *step)
+    twin.cluster = Cluster(msgspec.msgpack.decode(msgspec.msgpack.encode(core.state), type=State))
+    twin.state, twin.incarnations = twin.cluster.state, core.incarnations
+    twin.events, core.events, twin.outcomes = [], [], dict(core.outcomes)
+    for number, step in enumerate(after, len(before)):
+        play(core, number, *step)
+        play(twin, number, *step)
+    assert twin.events == core.events
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 40), st.integers(0, 2), st.booleans())), st.integers(-1, 45)
+)
+def test_a_lane_finds_the_first_job_that_fits(entries, room):
+    lane, queued = Lane(Shape("", True, 0, 0)), []
+    for seq, (memory, priority, remove) in enumerate(entries):
+        queued.append(Job(work(f"j{seq}", memory=memory, priority=priority), seq, 0, "queued"))
+        lane.add(queued[-1])
+        if remove:
+            lane.remove(queued.pop(memory % len(queued)))
+    assert lane.first(room) == min((j.rank for j in queued if j.work.memory <= room), default=None)
+
+
+def test_a_long_chain_of_dependents_fails_without_recursion():
+    core = Core()
+    core.join("w", report())
+    for number in range(3000):
+        core.submit(f"j{number}", after=(f"j{number - 1}",) if number else ())
+    core.end("j0", "raised")
+    assert core.outcomes["j2999"] == Outcome("failed", dependency="j2998")
+
+
+@pytest.mark.parametrize(
+    ("needs", "problem"),
+    [("bf16", "does not cover"), ("memory=1G", "held whole"), ("cpu,cpus=4", "over-committed")],
+)
+def test_the_invariants_catch_a_placement_that_no_policy_may_make(needs, problem):
+    core = Core()
+    core.join("w", report("t4"))
+    core.submit("a", Needs(cpus=1))
+    core.submit("b", Needs.parse(needs), wait=True)
+    hold = {"bf16": "whole", "memory=1G": "share"}.get(needs, "host")
+    digest = core.state.workers["w"].offer.report
+    forged = e.Placed(0, "b", 1, ("w",), digest, hold, "idle", Needs.parse(needs).cpus)
+    core.cluster.apply(forged)
+    with pytest.raises(Inconsistent, match=problem):
+        check_placement(core.cluster, forged)
+
+
+def test_a_running_job_cannot_finish_without_its_attempt_ending():
+    core = Core()
+    core.join("w", report())
+    core.submit("a")
+    with pytest.raises(Inconsistent, match="is running"):
+        core.cluster.apply(e.JobFinished(0, "a", Outcome("succeeded")))

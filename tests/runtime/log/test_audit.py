@@ -1,0 +1,140 @@
+import hashlib
+import json
+import shutil
+import sqlite3
+
+import msgspec
+import pytest
+
+import moorage
+from moorage.audit import verify
+from moorage_protocol import events as e
+from tests.processes import cli, logged
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    dir = tmp_path_factory.mktemp("original")
+    with moorage.local(dir, simulate="t4,t4") as client:
+        ids = [client.submit(str, f"value {n}") for n in range(2)]
+        for n in range(5):
+            client.submit(abs, n).result()
+        client.submit(bytes, 100_000).result()
+    return dir, ids[0].id
+
+
+@pytest.fixture
+def db(original, tmp_path):
+    shutil.copytree(original[0], tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("run"))
+    connection = sqlite3.connect(tmp_path / "log.sqlite", isolation_level=None)
+    yield connection
+    connection.close()
+
+
+def batches(db):
+    return db.execute("SELECT first, body FROM batches ORDER BY first").fetchall()
+
+
+def test_an_untouched_log_verifies(db, tmp_path):
+    done = cli("audit", "verify", "--json", "--dir", tmp_path)
+    found = json.loads(done.stdout)
+    assert (done.returncode, found["jobs"], found["payloads"]) == (0, 8, 16)
+    assert found["decisions"] == len(logged(tmp_path, e.Decision))
+
+
+def test_a_changed_byte_in_any_batch_is_named(db, tmp_path):
+    for first, body in batches(db):
+        changed = bytearray(body)
+        changed[len(body) // 2] ^= 1
+        db.execute("UPDATE batches SET body = ? WHERE first = ?", (changed, first))
+        assert verify(tmp_path).event == first
+        if first == 1:
+            done = cli("audit", "verify", "--dir", tmp_path)
+            assert done.returncode == 1
+            assert "at event 1: the batch that starts here does not match its hash" in done.stdout
+        db.execute("UPDATE batches SET body = ? WHERE first = ?", (body, first))
+
+
+@pytest.mark.parametrize("index", [0, 4, -1])
+def test_a_removed_batch_is_named(db, tmp_path, index):
+    first, _ = batches(db)[index]
+    db.execute("DELETE FROM batches WHERE first = ?", (first,))
+    done = cli("audit", "verify", "--dir", tmp_path)
+    assert done.returncode == 1
+    assert f"at event {first}: events {first} to" in done.stdout
+
+
+def rewrite(db, change):
+    """Edit events and recompute every hash, as a forger would."""
+    previous = ""
+    for first, body in batches(db):
+        batch = msgspec.msgpack.decode(body, type=e.Batch)
+        events = [change(event) for event in batch.events]
+        body = msgspec.msgpack.encode(
+            msgspec.structs.replace(batch, events=events, previous=previous)
+        )
+        previous = hashlib.sha256(body).hexdigest()
+        db.execute("UPDATE batches SET body = ?, hash = ? WHERE first = ?", (body, previous, first))
+    db.execute("UPDATE head SET hash = ?", (previous,))
+
+
+def test_a_forged_decision_does_not_follow_from_the_facts(db, tmp_path):
+    other = logged(tmp_path, e.WorkerAdmitted)[0].offer.name[:-1] + "1"
+    move = msgspec.structs.replace
+    rewrite(db, lambda ev: move(ev, workers=(other,)) if isinstance(ev, e.Placed) else ev)
+    found = verify(tmp_path)
+    assert "from the facts follows" in found.problem
+    assert isinstance(logged(tmp_path)[found.event - 1], e.Placed)
+
+
+@pytest.mark.parametrize(
+    ("statement", "problem"),
+    [
+        ("UPDATE payloads SET data = data || 'x'", "does not match its digest"),
+        ("UPDATE finished SET user = 'other'", "the index is wrong"),
+        ("UPDATE snapshot SET body = body || 'x'", "the snapshot"),
+        ("DELETE FROM batches", "missing"),
+        ("DROP TABLE batches", "cannot be read"),
+    ],
+)
+def test_damage_beside_the_log_shows(db, tmp_path, statement, problem):
+    db.execute(statement)
+    assert problem in verify(tmp_path).problem
+
+
+def test_a_changed_payload_file_shows(db, tmp_path):
+    (path,) = (tmp_path / "payloads").iterdir()
+    path.chmod(0o600)
+    path.write_bytes(b"other")
+    assert path.name in verify(tmp_path).problem
+
+
+def test_erased_payloads_leave_a_log_that_verifies(db, tmp_path):
+    db.execute("DELETE FROM payloads")
+    shutil.rmtree(tmp_path / "payloads")
+    assert verify(tmp_path).ok
+    assert not any(b"value 0" in body for _, body in batches(db))
+
+
+@pytest.mark.parametrize("table", ["snapshot", "finished"])
+def test_the_snapshot_and_the_index_can_be_thrown_away(original, db, tmp_path, table):
+    db.execute(f"DELETE FROM {table}")
+    with moorage.local(tmp_path, workers=0) as client:
+        assert client.job(original[1]).result() == "value 0"
+    assert verify(tmp_path).ok
+
+
+def test_a_coordinator_does_not_build_on_a_damaged_log(db, tmp_path):
+    db.execute("DELETE FROM batches WHERE first = ?", (batches(db)[-1][0],))
+    with pytest.raises(moorage.Error, match="missing"):
+        moorage.local(tmp_path, workers=0)
+
+
+def test_a_newer_format_is_refused(db, tmp_path):
+    db.execute("PRAGMA user_version = 99")
+    assert "format 99" in verify(tmp_path).problem
+
+
+def test_a_directory_without_a_log_does_not_pass(tmp_path):
+    done = cli("audit", "verify", "--dir", tmp_path)
+    assert (done.returncode, "there is no log" in done.stdout) == (1, True)

@@ -1,0 +1,77 @@
+"""Each .txt file is commands (`> ...`) with the events that follow. `--refresh` rewrites them."""
+
+import re
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from moorage.core.explain import explain_job
+from moorage.core.lines import line
+from moorage_protocol import events as e
+from moorage_protocol.capabilities.needs import Needs
+from moorage_protocol.units import parse_bytes
+from moorage_protocol.work import Resident
+from tests.fleets import Core, report
+
+
+def value(text):
+    return int(text) if re.fullmatch(r"-?\d+", text) else {"true": True}.get(text, text)
+
+
+def perform(core, names, verb, *words):
+    plain = [word for word in words if "=" not in word]
+    named = {k: value(v) for k, v in (word.split("=", 1) for word in words if "=" in word)}
+    match verb:
+        case "join":
+            offered = report(plain[1])
+            if limit := named.pop("limit", None):
+                named["gpu_memory"] = offered.device.memory
+                device = msgspec.structs.replace(offered.device, memory=parse_bytes(limit, ""))
+                offered = msgspec.structs.replace(offered, device=device)
+            core.join(plain[0], offered, **named)
+        case "submit":
+            needs = Needs.parse(named.pop("needs", ""))
+            if "after" in named:
+                named["after"] = tuple(named["after"].split(","))
+            core.submit(plain[0], needs, **named)
+        case "end":
+            core.end(*plain, **named)
+        case "memory":
+            held = (Resident("default", named["resident"], 1),) if named else ()
+            core.record(e.MemoryChanged(plain[0], parse_bytes(plain[1], ""), held))
+        case "restart":
+            core.restart()
+        case "explain":
+            return str(explain_job(core.cluster, core.state.jobs[plain[0]], None, None))
+        case _:
+            facts = {
+                "gone": e.WorkerGone,
+                "overdue": e.WorkerOverdue,
+                "leaving": e.WorkerLeaving,
+                "cancel": e.CancelRequested,
+                "elapsed": e.BackoffElapsed,
+            }
+            core.record(facts[verb](*plain))
+    for digest, offered in core.state.reports.items():
+        names[digest] = offered.device.model
+    for digest, needs in core.state.needs.items():
+        names[digest] = f"[{needs}]"
+    return "\n".join(line(event) for event in core.events if isinstance(event, e.Decision))
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("*.txt")), ids=lambda p: p.stem)
+def test_scenario(path, request):
+    core, names, lines = Core(), {}, []
+    for text in path.read_text().splitlines():
+        if text.startswith(">"):
+            core.events.clear()
+            shown = perform(core, names, *text[1:].split())
+            shown = re.sub(r"[0-9a-f]{24}", lambda found: names[found[0]], shown)
+            lines += [text, *(f"  {line}" for line in shown.splitlines())]
+        elif not text.startswith(" "):
+            lines.append(text)
+    actual = "\n".join(lines) + "\n"
+    if request.config.getoption("--refresh"):
+        path.write_text(actual)
+    assert actual == path.read_text()
