@@ -65,7 +65,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, Pointer):
             if self.pointers is None:
-                raise TypeError(f"a {kind.__name__} can be part only of a job's arguments")
+                raise TypeError(f"{value!r} can be part only of a job's arguments")
             self.pointers.append(value.target())
             return _resolve, (value.target(),)
         if kind.__name__ == "ndarray" and kind.__module__.startswith("cupy"):

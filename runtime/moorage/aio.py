@@ -20,7 +20,7 @@ from moorage.client import client as blocking_client
 from moorage.client import entry
 from moorage.client import job as blocking_job
 from moorage.client.objects import ObjectRef
-from moorage.client.options import Given
+from moorage.client.options import Given, several
 from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.codec import Pointer
 from moorage_protocol.views import Explanation, JobInfo, Status, WorkerInfo
@@ -145,8 +145,10 @@ class Client:
     async def jobs(self, **filters: Any) -> list[JobInfo]:
         return await _in_thread(self.blocking.jobs, **filters)
 
-    async def cancel(self, jobs: Iterable[Job[Any] | JobInfo | str]) -> list[Job[Any]]:
-        plain = [job.blocking if isinstance(job, Job) else job for job in jobs]
+    async def cancel(
+        self, jobs: Job[Any] | JobInfo | str | Iterable[Job[Any] | JobInfo | str]
+    ) -> list[Job[Any]]:
+        plain = [job.blocking if isinstance(job, Job) else job for job in several(jobs)]
         return [Job(job) for job in await _in_thread(self.blocking.cancel, plain)]
 
     async def explain(self, needs: Needs | str | None = None) -> Explanation:

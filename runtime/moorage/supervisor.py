@@ -127,7 +127,7 @@ class Supervisor:
             log.log(logging.ERROR if self.started else logging.DEBUG, "%s", problem)
             self.problem = self.problem or problem
         elif status:
-            log.warning("a %s ended with status %d; starting it again", role, status)
+            log.warning("moorage restarts a %s that ended with status %d", role, status)
             member.again_at = now + min(0.05 * member.crashes, 2.0)
             if isinstance(plan := member.plan, CoordinatorPlan):
                 terms = msgspec.structs.replace(plan.terms, expect=0)

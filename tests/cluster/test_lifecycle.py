@@ -96,7 +96,7 @@ def test_a_local_cluster_ends_with_a_killed_program(tmp_path):
 
 
 def test_a_worker_that_cannot_run_says_why():
-    with pytest.raises(moorage.Error, match="the memory limit is 1.0 TiB, but the Tesla T4 has"):
+    with pytest.raises(moorage.Error, match=r"the memory limit is 1\.0 TiB, but the Tesla T4 has"):
         moorage.local(simulate="t4", memory_limit="1TiB")
 
 

@@ -11,7 +11,8 @@ import typer
 
 from moorage import settings
 from moorage.cli.flags import Config, Connect, Dir, Json, Option
-from moorage.cli.printing import plain, print_json, print_json_line, utc
+from moorage.cli.printing import plain, print_json, print_json_line
+from moorage.client.display import utc
 from moorage_protocol.events import Batch
 
 

@@ -76,10 +76,8 @@ def _attend(client: Client, job: Job[int]) -> int:
         _say(f"job {job.id} was cancelled")
         return 128 + signals[0] if signals else 1
     if isinstance(failure := job.exception(), CommandFailed):
-        if failure.returncode > 0:
-            return failure.returncode
         _say(str(failure))
-        return 128 - failure.returncode
+        return failure.returncode if failure.returncode > 0 else 128 - failure.returncode
     return job.result()
 
 

@@ -1,11 +1,12 @@
 """Output for people and for programs. Users' text is never taken for markup or control codes."""
 
-import datetime
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from typing import Any
 
 import msgspec
+
+from moorage.client import display
 
 
 def print_json(value: object) -> None:
@@ -20,18 +21,12 @@ def plain(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
-def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(items: display.Table[Any], limit: int | None = None) -> None:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(*heads, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(plain("-" if cell in (None, "") else str(cell))) for cell in row))
-    # Wide enough never to cut an id.
-    Console(width=10_000).print(table)
-
-
-def utc(milliseconds: int) -> str:
-    moment = datetime.datetime.fromtimestamp(milliseconds // 1000, datetime.UTC)
-    return f"{moment:%Y-%m-%dT%H:%M:%S}.{milliseconds % 1000:03}Z"
+    table = Table(*map(str.upper, items.columns), box=None, pad_edge=False)
+    for row in items.rows(limit):
+        table.add_row(*(Text(plain(cell)) for cell in row))
+    Console(width=10_000).print(table)  # Wide enough never to cut an id.

@@ -7,10 +7,8 @@ import typer
 
 from moorage.cli import flags
 from moorage.cli.flags import Config, Connect, Dir, Json, Option, client_for
-from moorage.cli.printing import plain, print_json, print_table, utc
+from moorage.cli.printing import plain, print_json, print_table
 from moorage_protocol.errors import InvalidValue
-from moorage_protocol.units import show_bytes
-from moorage_protocol.wording import model_text
 
 _TABLE_ROWS = 50
 
@@ -40,21 +38,8 @@ def workers(
         found = client.workers()
     if json:
         print_json(found)
-        return
-    rows = (
-        (
-            worker.id,
-            worker.state,
-            model_text(worker.model, worker.simulated),
-            show_bytes(worker.memory),
-            show_bytes(max(worker.available - worker.reserved, 0)),
-            len(worker.jobs),
-            ", ".join(resident.key for resident in worker.residents),
-            ", ".join("=".join(filter(None, label)) for label in worker.report.labels),
-        )
-        for worker in found
-    )
-    print_table(("WORKER", "STATE", "DEVICE", "MEMORY", "FREE", "JOBS", "RESIDENT", "LABELS"), rows)
+    else:
+        print_table(found)
 
 
 def jobs(
@@ -77,22 +62,9 @@ def jobs(
     if json:
         print_json(found)
         return
-    shown = found[: _TABLE_ROWS if limit is None else limit]
-    rows = (
-        (
-            job.id,
-            job.name,
-            job.state,
-            job.user,
-            utc(job.submitted)[:19] + "Z",
-            job.worker and model_text(job.worker, job.simulated),
-            ",".join(job.tags),
-            job.address or job.cause,
-        )
-        for job in shown
-    )
-    print_table(("JOB", "NAME", "STATE", "USER", "SUBMITTED", "WORKER", "TAGS", "NOTE"), rows)
-    if len(found) > len(shown):
+    shown = _TABLE_ROWS if limit is None else limit
+    print_table(found, shown)
+    if len(found) > shown:
         print("There are older ones: raise --limit, or filter.")
 
 

@@ -12,29 +12,28 @@ from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
 from moorage.client import batches, functions
 from moorage.client.connection import Connection
+from moorage.client.display import Jobs, Workers
 from moorage.client.job import Job
 from moorage.client.lifetime import Lifetime
 from moorage.client.objects import ObjectRef
-from moorage.client.options import Given, Options, read_needs, read_tags
+from moorage.client.options import Given, Options, read_needs, read_tags, several
 from moorage.client.submission import Packer
 from moorage.errors import ClientClosed
 from moorage_protocol import codec, ids
 from moorage_protocol import messages as m
 from moorage_protocol.capabilities.needs import Needs, read_count, read_text
 from moorage_protocol.errors import Error, unknown
-from moorage_protocol.units import show_bytes
 from moorage_protocol.views import (
     FINAL_STATES,
     JOB_STATES,
     Explanation,
     JobInfo,
     Status,
-    WorkerInfo,
 )
-from moorage_protocol.wording import model_text
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Named = Job[Any] | JobInfo | str
 
 
 class Client(Executor):
@@ -131,9 +130,12 @@ class Client(Executor):
         self._connection.post(self._connection.exchange.watch, job)
         return job
 
-    def job(self, job_id: str) -> Job[Any]:
-        """A job from any client and any time, by its id or a unique start or end of it."""
-        return self._follow(self._info(job_id))
+    def job(self, job_id: str | JobInfo) -> Job[Any]:
+        """A job from any client and any time: by its id, or a unique start or end of that.
+
+        An unfinished job can also be found by a name that no other one has.
+        """
+        return self._follow(job_id if isinstance(job_id, JobInfo) else self._info(job_id))
 
     def jobs(
         self,
@@ -143,7 +145,7 @@ class Client(Executor):
         state: str | Iterable[str] | None = None,
         user: str | None = None,
         limit: int | None = None,
-    ) -> list[JobInfo]:
+    ) -> Jobs:
         """The jobs that match every filter and have all of `tags`, the newest first."""
         states = read_tags(state or (), "state")
         for word in set(states).difference(JOB_STATES, FINAL_STATES):
@@ -151,7 +153,7 @@ class Client(Executor):
         filters = read_text(name or "", "name"), read_tags(tags or ()), states
         user = read_text(user or "", "user")
         most = 1 << 31 if limit is None else read_count(limit, "limit")
-        found: list[JobInfo] = []
+        found = Jobs()
         before = 0
         while len(found) < most:
             answer = self._connection.ask(m.GetJobs(*filters, user, most - len(found), before))
@@ -160,10 +162,9 @@ class Client(Executor):
                 break
         return found
 
-    def cancel(self, jobs: Iterable[Job[Any] | JobInfo | str]) -> list[Job[Any]]:
+    def cancel(self, jobs: Named | Iterable[Named]) -> list[Job[Any]]:
         """Cancel many jobs at once, and wait for their outcomes. Returns those now cancelled."""
-        found = [self._info(job) if isinstance(job, str) else job for job in jobs]
-        followed = [self._follow(job) if isinstance(job, JobInfo) else job for job in found]
+        followed = [job if isinstance(job, Job) else self.job(job) for job in several(jobs)]
         self._request_cancel(followed)
         for job in followed:
             self._connection.wait_until(job.done)
@@ -182,8 +183,8 @@ class Client(Executor):
         assert explanation
         return explanation
 
-    def workers(self) -> list[WorkerInfo]:
-        return list(self._connection.ask(m.GetWorkers()).workers)
+    def workers(self) -> Workers:
+        return Workers(self._connection.ask(m.GetWorkers()).workers)
 
     def status(self) -> Status:
         status = self._connection.ask(m.GetStatus()).status
@@ -217,11 +218,7 @@ class Client(Executor):
         return f"<Client of {self.dir}{' (closed)' if self._connection.failure else ''}>"
 
     def _repr_html_(self) -> str:
-        rows = ""
+        table = ""
         with contextlib.suppress(Error, TimeoutError):
-            for worker in self._connection.ask(m.GetWorkers(), timeout=1).workers:
-                model = model_text(worker.model, worker.simulated)
-                cells = worker.id, model, show_bytes(worker.memory), worker.state, len(worker.jobs)
-                rows += "<tr>" + "".join(f"<td>{html.escape(str(c))}</td>" for c in cells) + "</tr>"
-        head = "".join(f"<th>{h}</th>" for h in ("worker", "device", "memory", "state", "jobs"))
-        return f"<b>{html.escape(repr(self)[1:-1])}</b><table><tr>{head}</tr>{rows}</table>"
+            table = Workers(self._connection.ask(m.GetWorkers(), timeout=1).workers)._repr_html_()
+        return f"<b>{html.escape(repr(self)[1:-1])}</b>{table}"

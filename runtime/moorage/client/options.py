@@ -50,7 +50,7 @@ def read_needs(value: object, option: str = "needs") -> Needs:
     raise InvalidValue(f"{option}: expected Needs(...), not {value!r}")
 
 
-def _several(value: Any) -> list[Any]:
+def several(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
@@ -68,7 +68,7 @@ def _key(value: object, option: str) -> str:
 
 def read_tags(value: object, option: str = "tags") -> tuple[str, ...]:
     items = [f"{k}={v}" for k, v in value.items()] if isinstance(value, Mapping) else value
-    tags = sorted({read_text(tag, option) for tag in _several(items)})
+    tags = sorted({read_text(tag, option) for tag in several(items)})
     if len(tags) > limits.TAGS:
         raise InvalidValue(f"{option}: a job takes at most {limits.TAGS}")
     return tuple(tags)
@@ -108,12 +108,12 @@ def _env(value: object, option: str) -> tuple[tuple[bytes, bytes], ...]:
 
 
 def _code(value: object, option: str) -> Code | None:
-    paths = dict.fromkeys(Path(os.fsdecode(_path(item, option))) for item in _several(value))
+    paths = dict.fromkeys(Path(os.fsdecode(_path(item, option))) for item in several(value))
     return Code(tuple(paths)) if paths else None
 
 
 def _after(value: object, option: str) -> tuple[str, ...]:
-    return tuple(read_text(getattr(job, "id", job), option) for job in _several(value))
+    return tuple(read_text(getattr(job, "id", job), option) for job in several(value))
 
 
 def _restart(value: object, option: str) -> bool:

@@ -52,7 +52,7 @@ def failure_of(finished: Finished, files: PayloadFiles) -> BaseException:
     if outcome.state == "refused":
         failure = errors.Unsatisfiable(str(explanation))
     elif ending is None:
-        failure = errors.DependencyFailed(explanation.summary)
+        failure = errors.DependencyFailed(f"{explanation.summary}\n{explanation.error}".rstrip())
         failure.dependency = outcome.dependency
     else:
         job = explanation.job

@@ -53,17 +53,11 @@ def _printable(name: str) -> str:
     return (name if name.isprintable() else ascii(name))[:256]
 
 
-def _is_python(program: bytes) -> bool:
-    return program in (b"python", b"python3", os.fsencode(sys.executable))
-
-
 def _point_at(snapshot: Snapshot, launch: Launch) -> Launch:
     """Make a command run the snapshot's scripts and packages, not the files that they came from."""
     argv, cwd = list(launch.argv), Path(os.fsdecode(launch.cwd))
     inside, path = [], [launch.cwd]
     shipped = list(snapshot.path)
-    if _is_python(argv[0]):
-        argv.insert(1, b"-P")  # Or Python would put the originals' folder first on its path.
     for index, argument in enumerate(argv):
         file = Path(os.path.normpath(cwd / os.fsdecode(argument)))
         if file.suffix in _SCRIPTS or (index == 0 and b"/" in argument):
@@ -71,11 +65,13 @@ def _point_at(snapshot: Snapshot, launch: Launch) -> Launch:
                 argv[index] = snapshot.names[file]
                 inside.append(index)
                 shipped.insert(0, os.path.dirname(argv[index]))
-            path = [os.fsencode(file.parent)]
+            path.insert(0, os.fsencode(file.parent))
             break  # What follows the script is its own business.
     return msgspec.structs.replace(
         launch,
         argv=tuple(argv),
+        # Or every Python that it starts would put the originals' folder first on its path.
+        env=((b"PYTHONSAFEPATH", b"1"), *launch.env),
         path=tuple(path),
         snapshot_path=tuple(dict.fromkeys(shipped)),
         snapshot_args=tuple(inside),

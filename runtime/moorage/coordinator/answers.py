@@ -21,6 +21,7 @@ from moorage_protocol.views import (
 )
 
 _PAGE = 1000
+_CHAIN = 20
 _SCAN = 20_000
 """A listing looks at no more finished jobs than this in one turn, so that it delays nobody."""
 
@@ -48,23 +49,25 @@ def finished(ledger: Ledger, entry: Archived) -> m.Finished:
         data = None
     if outcome.state in ("succeeded", "cancelled"):
         return m.Finished(job_id, outcome)
-    explanation = explain_job(ledger.cluster, entry.job, outcome, entry.time)
+    error = _error_text(ledger, entry) if outcome.dependency else ""
+    explanation = explain_job(ledger.cluster, entry.job, outcome, entry.time, error)
     return m.Finished(job_id, outcome, data, explanation)
 
 
-def _find(ledger: Ledger, part: str) -> Job | Archived:
-    """A job by its id, or by a start or end that only its id has."""
-    live, part = ledger.cluster.state.jobs, part.strip().lower()
+def _find(ledger: Ledger, name: str) -> Job | Archived:
+    """A job by its id, or by a start or end that only its id has; or if unfinished, by name."""
+    live, part = ledger.cluster.state.jobs, name.strip().lower()
     if found := live.get(part) or ledger.archive.get(part):
         return found
     ids = [job for job in live if job.startswith(part) or job.endswith(part)] if part else []
     ids += ledger.archive.ids_like(part, 5) if part else []
+    ids = [job.work.id for job in live.values() if job.work.name == name] or ids
     if len(ids) == 1:
         return _find(ledger, ids[0])
     if ids:
-        text = f"{part!r} could be any of {', '.join(ids[:5])}. Give more of the id."
+        text = f"{name!r} could be any of {', '.join(ids[:5])}. Ids differ most at their end."
         raise _Unanswerable(m.Problem("invalid", text))
-    raise _Unanswerable(m.Problem("unknown", f"there is no job {part!r}"))
+    raise _Unanswerable(m.Problem("unknown", f"there is no job {name!r}"))
 
 
 def _info(ledger: Ledger, found: Job | Archived) -> JobInfo:
@@ -74,6 +77,21 @@ def _info(ledger: Ledger, found: Job | Archived) -> JobInfo:
 
 
 def _error_text(ledger: Ledger, entry: Archived) -> str:
+    """The job's own error; or if it failed with another, what became of the first to fail."""
+    first = entry
+    for _ in range(_CHAIN):
+        if not (
+            first.outcome.dependency and (earlier := ledger.archive.get(first.outcome.dependency))
+        ):
+            break
+        first = earlier
+    text = _stored_error(ledger, first)
+    if first is entry:
+        return text
+    return f"{explain_job(ledger.cluster, first.job, first.outcome, first.time).summary}\n{text}"
+
+
+def _stored_error(ledger: Ledger, entry: Archived) -> str:
     ending = entry.outcome.ending
     if entry.outcome.state != "failed" or not ending or not ending.payload:
         return ""

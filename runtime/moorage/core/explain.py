@@ -44,7 +44,9 @@ def worker_info(load: Load) -> WorkerInfo:
     )
 
 
-def _cause(outcome: Outcome | None) -> str:
+def _cause(job: Job, outcome: Outcome | None) -> str:
+    if job.phase == "backoff" and not outcome and (ending := job.attempts[-1].ending):
+        return ending_text(ending)
     if outcome is None or outcome.state != "failed":
         return ""
     if outcome.ending:
@@ -71,7 +73,7 @@ def job_info(
         worker=last.placed.workers[0] if last else None,
         simulated=bool(last and state.reports[last.placed.report].device.simulated),
         address=f"{last.host}:{last.port}" if last and last.port and not outcome else None,
-        cause=_cause(outcome),
+        cause=_cause(job, outcome),
     )
 
 
@@ -212,6 +214,9 @@ def explain_job(
     classes = _classes(state, needs, fleet, state.verdicts[work.needs])
     if info.state == "refused":
         summary, reasons = _verdict_summary(subject, classes), [_ADVICE]
+        missed = {miss.need for verdict in classes for miss in verdict.misses}
+        if work.kind == "function" and "python" in missed:
+            reasons.insert(0, "A function also needs the Python series of the client that sent it.")
     satisfiable = info.state != "refused" and (
         any(not verdict.misses for verdict in classes) or info.state not in ("queued", "blocked")
     )

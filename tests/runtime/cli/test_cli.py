@@ -25,7 +25,8 @@ def test_run_passes_on_both_streams_and_the_status(client):
         env={"B": "2"},
     )
     assert (done.returncode, done.stdout) == (5, "1 2\n")
-    assert done.stderr.endswith("err\n")
+    assert "err\nmoorage: " in done.stderr
+    assert f"status 5 (on {client.workers()[0].id[:-1]}" in done.stderr
     assert cli("run", "sh", "-c", "kill -9 $$", dir=client.dir).returncode == 137
 
 

@@ -28,6 +28,7 @@ def test_a_failure_reaches_all_that_depend_on_it(client):
         with pytest.raises(moorage.DependencyFailed, match=cause.id) as caught:
             job.result()
         assert caught.value.dependency == cause.id
+        assert "ValueError: invalid literal" in str(caught.value)
     with pytest.raises(moorage.InvalidValue, match="does not know"):
         client.options(after="0" * 20).submit(int).result()
 
@@ -75,10 +76,17 @@ def test_code_travels_without_what_git_ignores_and_an_edit_reaches_the_next_job(
     assert sending.submit(look).result()[0] == 2
 
 
-@pytest.mark.parametrize("command", [["-m", "shipped"], ["shipped/__main__.py"]])
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["python", "-m", "shipped"],
+        ["python", "shipped/__main__.py"],
+        ["sh", "-c", "python -m shipped"],
+    ],
+)
 def test_a_command_runs_the_code_as_it_was_when_submitted(client, package, command):
     gate = client.run(["sh", "-c", f"until [ -e {package}/open ]; do sleep 0.01; done"])
-    job = client.options(code=package, cwd=package.parent, after=gate).run(["python", *command])
+    job = client.options(code=package, cwd=package.parent, after=gate).run(command)
     (package / "__init__.py").write_text("VALUE = 2\n")
     (package / "__main__.py").write_text("print('edited')\n")
     (package / "open").touch()
@@ -153,6 +161,9 @@ def test_jobs_are_found_by_name_tag_state_user_and_part_of_their_id(client):
         client.job("uuu")
     assert "&lt;b&gt;finder" in done._repr_html_()
     assert "<b>" not in done.explain()._repr_html_()
+    assert "&lt;b&gt;finder" in client.jobs(tags="run=7")._repr_html_()
+    assert client.job("<b>finder").id == waiting.id
+    assert client.cancel(done.id) == client.cancel(done) == []
     assert [job.id for job in client.cancel(client.jobs(tags="run=7"))] == [waiting.id]
 
 

@@ -97,7 +97,7 @@ class _Worker:
         offer, plan, device = self._offer, self._plan, self._report.device
         wire = sockets.dial(context, self._home.address, frames.WORKER + offer.incarnation.encode())
         self._link.add_socket(wire)
-        log.info("worker %s offers a %s", offer.name, model_text(device.model, device.simulated))
+        log.info("worker %s offers: %s", offer.name, model_text(device.model, device.simulated))
         if lock_owner(self._home.coordinator_lock) is None and not plan.parent:
             log.warning("waiting for a coordinator in %s", self._home.path)
         async with trio.open_nursery() as nursery:

@@ -27,6 +27,12 @@ _UNSTARTABLE = (OSError, Error, ValueError, IndexError, struct.error, msgspec.Ms
 _RETURNED = Ending("returned")
 
 
+def _problem(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{os.fsdecode(error.filename)}: {error.strerror}"
+    return str(error)
+
+
 class Station:
     def __init__(self, site: Site, available: int) -> None:
         self._site = site
@@ -64,7 +70,7 @@ class Station:
             launch = bytes(payloads.split(dispatch.data or site.files.map(work.input))[0])
             code = work.snapshot and snapshots.unpacked(site.files, site.home.code, work.snapshot)
         except _UNSTARTABLE as error:
-            site.cannot_start(dispatch.ticket, str(error))
+            site.cannot_start(dispatch.ticket, _problem(error))
         else:
             self._waiting.append(Attempt(dispatch, launch, os.fsencode(code) if code else b""))
 
@@ -160,7 +166,7 @@ class Station:
             try:
                 place = None if blocked and dispatch.hold != "host" else self._try_start(attempt)
             except _UNSTARTABLE as error:
-                self._site.cannot_start(dispatch.ticket, str(error))
+                self._site.cannot_start(dispatch.ticket, _problem(error))
                 continue
             if place:
                 self._active[dispatch.ticket] = attempt, place

@@ -1,0 +1,60 @@
+"""Lists of jobs and workers as tables, for terminals and notebooks."""
+
+import datetime
+import html
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, TypeVar
+
+from moorage_protocol.units import show_bytes
+from moorage_protocol.views import JobInfo, WorkerInfo
+from moorage_protocol.wording import model_text
+
+T = TypeVar("T")
+_NOTEBOOK_ROWS = 50
+
+
+def utc(milliseconds: int) -> str:
+    moment = datetime.datetime.fromtimestamp(milliseconds // 1000, datetime.UTC)
+    return f"{moment:%Y-%m-%dT%H:%M:%S}.{milliseconds % 1000:03}Z"
+
+
+class Table(list[T]):
+    columns: ClassVar[dict[str, Callable[[Any], object]]]
+
+    def rows(self, limit: int | None = None) -> Iterator[list[str]]:
+        for item in self[:limit]:
+            cells = (column(item) for column in self.columns.values())
+            yield ["-" if cell in (None, "") else str(cell) for cell in cells]
+
+    def _repr_html_(self) -> str:
+        lines = ["".join(f"<th>{head}</th>" for head in self.columns)]
+        for row in self.rows(_NOTEBOOK_ROWS):
+            lines.append("".join(f"<td>{html.escape(cell)}</td>" for cell in row))
+        more = f"and {len(self) - _NOTEBOOK_ROWS} more" if len(self) > _NOTEBOOK_ROWS else ""
+        return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>{more}"
+
+
+class Jobs(Table[JobInfo]):
+    columns: ClassVar = {
+        "job": lambda job: job.id,
+        "name": lambda job: job.name,
+        "state": lambda job: job.state,
+        "user": lambda job: job.user,
+        "submitted": lambda job: utc(job.submitted)[:19] + "Z",
+        "worker": lambda job: job.worker and model_text(job.worker, job.simulated),
+        "tags": lambda job: ",".join(job.tags),
+        "note": lambda job: job.address or job.cause,
+    }
+
+
+class Workers(Table[WorkerInfo]):
+    columns: ClassVar = {
+        "worker": lambda w: w.id,
+        "state": lambda w: w.state,
+        "device": lambda w: model_text(w.model, w.simulated),
+        "memory": lambda w: show_bytes(w.memory),
+        "free": lambda w: show_bytes(max(w.available - w.reserved, 0)),
+        "jobs": lambda w: len(w.jobs),
+        "resident": lambda w: ", ".join(resident.key for resident in w.residents),
+        "labels": lambda w: ", ".join("=".join(filter(None, pair)) for pair in w.report.labels),
+    }
