@@ -5,6 +5,7 @@ import marshal
 import pickle
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import CodeType
@@ -55,6 +56,18 @@ def _device_tensor(host: Any, requires_grad: bool) -> Any:
     return (host.cuda() if on_gpu else host).requires_grad_(requires_grad)
 
 
+_own_classes: weakref.WeakSet[type] = weakref.WeakSet()
+rebuilt_classes: weakref.WeakSet[type] = weakref.WeakSet()
+"""Those that came to this process by value."""
+
+
+def _fill_class(kind: type, filling: tuple[Callable[[type, Any], None], Any]) -> None:
+    """A class that comes home keeps its methods; cloudpickle would put frozen copies there."""
+    if kind not in _own_classes:
+        rebuilt_classes.add(kind)
+        filling[0](kind, filling[1])
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     pointers: list[str | Ref] | None = None
 
@@ -72,7 +85,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _device_array, (value.get(order="A"),)
         if kind.__name__ == "Tensor" and kind.__module__ == "torch" and value.is_cuda:
             return _device_tensor, (value.detach().cpu(), value.requires_grad)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) == 6:
+            if value not in rebuilt_classes:
+                _own_classes.add(value)
+            return *reduced[:2], (reduced[5], reduced[2]), None, None, _fill_class
+        return reduced
 
 
 def dumps(

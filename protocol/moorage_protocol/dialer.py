@@ -13,7 +13,7 @@ import msgspec
 
 from moorage_protocol import frames, limits
 from moorage_protocol.errors import ConnectionRefused
-from moorage_protocol.frames import Kind
+from moorage_protocol.frames import Header, Kind
 from moorage_protocol.messages import Message, Welcome
 
 Incoming = TypeVar("Incoming", bound=Message)
@@ -28,7 +28,7 @@ class Dialer(Generic[Incoming]):
         self._decoder = decoder
         self._hello = hello
         self._log = ""
-        self._epoch = 0
+        self._epoch = self._seq = 0
         self._connection = 0
         self._heartbeat = 1.0
         self._waiting: deque[Message] = deque()
@@ -102,7 +102,7 @@ class Dialer(Generic[Incoming]):
                 f"cannot read the coordinator's message ({error}). Install its release of Moorage."
             ) from None
         self._expected += 1
-        self._epoch = header.epoch
+        self._epoch, self._seq = header.epoch, header.seq
         if messages and isinstance(welcome := messages[0], Welcome):
             self._log, self._heartbeat = welcome.log, welcome.heartbeat_ms / 1000
         acknowledged: list[Message] = []
@@ -111,4 +111,5 @@ class Dialer(Generic[Incoming]):
         return messages, acknowledged
 
     def _frame(self, messages: list[Message]) -> bytes:
-        return frames.pack(Kind.DATA, self._epoch, self._connection, self._sent, 0, messages)
+        header = Header(Kind.DATA, self._epoch, self._connection, self._sent, seq=self._seq)
+        return frames.pack(header, messages)

@@ -10,7 +10,7 @@ import msgspec
 from moorage_protocol.limits import PROTOCOL
 from moorage_protocol.messages import Message
 
-_HEADER = struct.Struct(">HBQQQQ")
+_HEADER = struct.Struct(">BQQQQQH")
 _encode = msgspec.msgpack.Encoder().encode
 
 WORKER, CLIENT = b"w:", b"c:"
@@ -26,20 +26,19 @@ class Kind(enum.IntEnum):
 
 
 class Header(NamedTuple):
-    version: int
     kind: int
     epoch: int
     connection: int
-    number: int
-    ack: int
+    number: int = 0
+    ack: int = 0
     """The number of the last frame whose effects are on disk."""
+    seq: int = 0
+    """Where the log ends. A peer repeats the last that it saw, which shows up a restored log."""
+    version: int = PROTOCOL
 
 
-def pack(
-    kind: Kind, epoch: int, connection: int, number: int, ack: int, body: Sequence[Message] | str
-) -> bytes:
-    data = body.encode() if isinstance(body, str) else _encode(body)
-    return _HEADER.pack(PROTOCOL, kind, epoch, connection, number, ack) + data
+def pack(header: Header, body: Sequence[Message] | str) -> bytes:
+    return _HEADER.pack(*header) + (body.encode() if isinstance(body, str) else _encode(body))
 
 
 def unpack(frame: bytes) -> tuple[Header, memoryview]:

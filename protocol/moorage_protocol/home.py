@@ -21,6 +21,8 @@ class Home:
 
     def prepare(self) -> None:
         """Create what is missing, closed to other users."""
+        if not str(self.path).isprintable():
+            raise DirectoryError(f"the path of a state directory must be text, not {self.path!r}")
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             # A directory that also holds other files keeps its mode; what we put in it is closed.

@@ -5,11 +5,11 @@ import hashlib
 import os
 import time
 
+from moorage_protocol.work import KEYED
+
 _ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"
 _LETTERS = (_ALPHABET * 8).encode()
 LENGTH = 20
-KEYED = "k"
-"""Starts the id of a job with a key, and sorts after every id that is made from the time."""
 
 
 @functools.lru_cache(maxsize=1)

@@ -36,11 +36,17 @@ def _pieces(parts: Sequence[Part], salt: bytes) -> tuple[list[Part], int]:
 
 
 def split(data: bytes | bytearray | mmap.mmap) -> list[memoryview]:
-    (count,) = struct.unpack_from("<Q", data, SALT)
+    try:
+        (count,) = struct.unpack_from("<Q", data, SALT)
+        sizes = struct.unpack_from(f"<{count}Q", data, SALT + 8)
+    except struct.error:
+        sizes = ()
+    if not sizes:
+        raise PayloadError("a payload is damaged: it has no parts")
     view = memoryview(data)
     at = SALT + 8 + 8 * count
     parts = []
-    for size in struct.unpack_from(f"<{count}Q", data, SALT + 8):
+    for size in sizes:
         if size >= _ALIGNED_FROM:
             at += -at % 64
         parts.append(view[at : at + size])

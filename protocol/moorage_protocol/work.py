@@ -30,6 +30,10 @@ Phase = Literal["blocked", "queued", "running", "settling", "backoff"]
 Final = Literal["succeeded", "failed", "cancelled", "refused"]
 
 
+KEYED = "k"
+"""Starts the id of a job with a key, and sorts after every id that is made from the time."""
+
+
 class Ref(Record, frozen=True):
     """Names a payload: the SHA-256 of its salt and content, and their length."""
 

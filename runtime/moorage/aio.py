@@ -11,7 +11,7 @@ import contextlib
 import functools
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar, Unpack
 
 import sniffio
@@ -161,10 +161,19 @@ class Client:
         return await _in_thread(self.blocking.status)
 
 
+def _abandon(starting: Future[blocking_client.Client]) -> None:
+    if starting.exception() is None:
+        starting.result().__exit__(BaseException)
+
+
 @contextlib.asynccontextmanager
 async def _opened(start: Callable[[], blocking_client.Client]) -> AsyncIterator[Client]:
-    client = await _in_thread(start)
+    pool = ThreadPoolExecutor(1)
+    starting = pool.submit(start)
+    pool.shutdown(wait=False)
     try:
+        await _completion(starting, None)
+        client = starting.result()
         try:
             yield Client(client)
         except Exception as error:
@@ -172,7 +181,8 @@ async def _opened(start: Callable[[], blocking_client.Client]) -> AsyncIterator[
             raise
         await _in_thread(client.close)
     finally:
-        client.__exit__(BaseException)  # After a cancellation nothing more can be awaited.
+        # After a cancellation nothing more can be awaited, and the start may still be under way.
+        starting.add_done_callback(_abandon)
 
 
 def connect(*args: Any, **kwargs: Any) -> contextlib.AbstractAsyncContextManager[Client]:

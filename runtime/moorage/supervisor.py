@@ -97,7 +97,7 @@ class Supervisor:
                     self._attend(member, time.monotonic())
                 if self._stop.wait(0.05):
                     break
-        except OSError as error:
+        except Exception as error:
             self.problem = f"cannot start a process: {error}"
             self.on_over(self.problem)
         finally:

@@ -1,8 +1,11 @@
+import sqlite3
+
 import pytest
 
 from moorage_protocol import events as e
 from moorage_protocol import frames, limits
 from moorage_protocol import messages as m
+from moorage_protocol.errors import ConnectionRefused
 from tests.faults.world import World
 from tests.processes import assert_verifies, logged
 
@@ -62,10 +65,10 @@ def answer_to(world, identity, frame):
     return [frames.unpack(data) for to, data in world.hub.commit() if to == identity]
 
 
-def test_a_worker_of_another_protocol_is_told_so_and_logged(tmp_path, monkeypatch):
+def test_a_worker_of_another_protocol_is_told_so_and_logged(tmp_path):
     world = ready(tmp_path)
-    monkeypatch.setattr(frames, "PROTOCOL", limits.PROTOCOL + 1)
-    [(header, body)] = answer_to(world, b"w:new", frames.pack(frames.Kind.DATA, 0, 1, 0, 0, "?"))
+    newer = frames.Header(frames.Kind.DATA, 0, 1, version=limits.PROTOCOL + 1)
+    [(header, body)] = answer_to(world, b"w:new", frames.pack(newer, "?"))
     assert header.kind == frames.Kind.REFUSED
     assert b"protocol 2, not 1" in bytes(body)
     assert "protocol 2" in logged(tmp_path, e.WorkerRejected)[0].reason
@@ -85,7 +88,30 @@ def test_a_worker_of_another_protocol_is_told_so_and_logged(tmp_path, monkeypatc
 def test_a_bad_message_is_refused_and_changes_nothing(tmp_path, body):
     world = ready(tmp_path)
     before = len(logged(tmp_path))
-    answer_to(world, b"c:x", frames.pack(frames.Kind.DATA, 0, 1, 0, 0, [m.ClientHello("", "u")]))
-    [(header, _)] = answer_to(world, b"c:x", frames.pack(frames.Kind.DATA, 1, 1, 1, 0, "") + body)
+    answer_to(world, b"c:x", frames.pack(frames.Header(0, 0, 1), [m.ClientHello("", "u")]))
+    [(header, _)] = answer_to(world, b"c:x", frames.pack(frames.Header(0, 1, 1, 1), "") + body)
     assert header.kind == frames.Kind.REFUSED
     assert len(logged(tmp_path)) == before
+
+
+def test_peers_that_know_more_than_a_restored_log_are_refused(tmp_path):
+    world = ready(tmp_path)
+    backup = sqlite3.connect(":memory:")
+    world.db.backup(backup)
+    world.submit(retries=0)
+    while not world.watchers[0].outcomes:
+        world.step()
+    backup.backup(world.db)
+    world.start_coordinator()
+    with pytest.raises(ConnectionRefused, match="restored"):
+        [world.step() for _ in range(100)]
+
+
+def test_a_back_off_ends_although_the_clock_was_set_back(tmp_path):
+    world = ready(tmp_path)
+    world.hub.begin(world.now, 3_600_000)
+    world.hub.commit()
+    world.submit(retries=0, service=True)
+    for _ in range(60):
+        world.step()
+    assert logged(tmp_path, e.BackoffElapsed)

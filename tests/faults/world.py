@@ -56,9 +56,9 @@ class World:
         self.workers[name] = b"w:" + offer.incarnation.encode(), Uplink(offer, report())
         self.running[name] = []
 
-    def submit(self, retries):
+    def submit(self, **fields):
         self.watchers.append(Watcher(f"job{len(self.watchers):04}"))
-        job = work(self.watchers[-1].id, retries=retries, name=str(retries))
+        job = work(self.watchers[-1].id, **fields)
         self.client.submit(m.Submit(job, INPUT), Needs(), self.watchers[-1])
 
     def post(self, identity, frame, inbound):

@@ -10,7 +10,7 @@ from moorage_protocol.errors import PayloadError
 from moorage_protocol.payloads import PayloadFiles
 
 
-@given(st.lists(st.integers(0, 50_000), max_size=4))
+@given(st.lists(st.integers(0, 50_000), min_size=1, max_size=4))
 def test_parts_come_back_whatever_their_size(tmp_path_factory, sizes):
     files = PayloadFiles(tmp_path_factory.mktemp("payloads"))
     parts = [bytes([index]) * size for index, size in enumerate(sizes)]

@@ -13,7 +13,7 @@ from moorage.core.decide import decide
 from moorage.core.invariants import check_placement
 from moorage.core.state import Inconsistent
 from moorage.log import chain, snapshots
-from moorage.log.archive import Archive
+from moorage.log.archive import Archive, DamagedIndex
 from moorage.log.chain import Damage
 from moorage.log.database import LogError, open_for_reading
 from moorage.log.holdings import Holdings
@@ -50,11 +50,18 @@ def _show(event: e.Event | None) -> str:
 
 
 class _Replay:
-    def __init__(self, db: sqlite3.Connection, found: Verification) -> None:
+    def __init__(
+        self, db: sqlite3.Connection, outcomes: sqlite3.Connection, found: Verification
+    ) -> None:
+        """`outcomes` is a scratch database, which keeps history out of memory."""
         self._cluster = Cluster()
         self._archive = Archive(db)
         self._inline = InlinePayloads(db)
-        self._snapshot = snapshots.load(db)
+        self._snapshot = None
+        with contextlib.suppress(DamagedIndex):  # The log comes first; `verify` reports this after.
+            self._snapshot = snapshots.stored(db)
+        self._outcomes = outcomes
+        outcomes.execute("CREATE TABLE outcomes (job TEXT PRIMARY KEY, state TEXT) WITHOUT ROWID")
         self._found = found
         self._expected: Iterator[e.Event] = iter(())
         # The index is checked only if this release made it.
@@ -87,6 +94,8 @@ class _Replay:
                 content = event.needs if isinstance(event, e.NeedsDefined) else event.report
                 if digest_of(content) != event.digest:
                     raise Inconsistent(f"{event.digest} is not the digest of what it names")
+            if isinstance(event, e.JobSubmitted):
+                self._check_look_ups(event)
             cluster.apply(event)
             if isinstance(event, e.JobSubmitted):
                 self._check_payload(event.work.input, f"input of job {event.work.id}")
@@ -103,10 +112,25 @@ class _Replay:
             check_placement(cluster, event)
         elif entry:
             self._found.jobs += 1
+            row = entry.job.work.id, entry.outcome.state
+            self._outcomes.execute("INSERT INTO outcomes VALUES (?, ?)", row)
             if (ending := entry.outcome.ending) and ending.payload:
                 self._check_payload(ending.payload, f"result of job {entry.job.work.id}")
             if self._indexed and not self._archive.agrees_with(entry):
                 raise Inconsistent(f"the index is wrong about {entry.job.work.id}. {_REBUILD}")
+
+    def _outcome(self, job: str) -> str | None:
+        row = self._outcomes.execute("SELECT state FROM outcomes WHERE job = ?", (job,)).fetchone()
+        return row[0] if row else None
+
+    def _check_look_ups(self, submitted: e.JobSubmitted) -> None:
+        """What the coordinator took from its index must be what the log says."""
+        work, live = submitted.work, self._cluster.state.jobs
+        if self._outcome(work.id):
+            raise Inconsistent(f"job {work.id} has an outcome already")
+        settled = {other: self._outcome(other) for other in work.after if other not in live}
+        if settled != dict(submitted.settled):
+            raise Inconsistent(f"job {work.id} misstates what became of its dependencies")
 
     def _check_payload(self, ref: Ref, what: str) -> None:
         if (data := self._inline.get(self._cluster.state.seq)) is not None:
@@ -115,6 +139,10 @@ class _Replay:
             self._found.payloads += 1
 
     def finish(self) -> None:
+        if self._snapshot:
+            raise LogError("the snapshot is of a point that the log lacks: its end may be cut")
+        if self._inline.count() != self._found.payloads:
+            raise LogError("a payload is stored that no event names: the log's end may be cut")
         if self._indexed and self._archive.count() != self._found.jobs:
             raise LogError(f"the index holds jobs that the log does not. {_REBUILD}")
 
@@ -148,10 +176,13 @@ def verify(
     """
     home, found = Home(dir), Verification()
     try:
-        with contextlib.closing(open_for_reading(home.log)) as db:
+        with (
+            contextlib.closing(open_for_reading(home.log)) as db,
+            contextlib.closing(sqlite3.connect("")) as scratch,
+        ):
             db.execute("BEGIN")  # One view of the file throughout.
             total, _ = chain.recorded_end(db)
-            replay, head = _Replay(db, found), chain.Head()
+            replay, head = _Replay(db, scratch, found), chain.Head()
             for batch, head in chain.read(db, chain.Head()):
                 replay.batch(batch, head)
                 if progress:
@@ -160,13 +191,14 @@ def verify(
             if not head.seq:
                 raise Damage(1, "the log is empty")
             replay.finish()
-            if snapshots.is_damaged(db):
-                raise LogError(f"the snapshot does not match its hash. {_REBUILD}")
+            snapshots.stored(db)
             _check_holdings(Holdings(db, PayloadFiles(home.payloads)), found)
             if (verdict := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
                 raise sqlite3.DatabaseError(verdict)
     except Damage as damage:
         found.problem, found.event = str(damage), damage.seq
+    except DamagedIndex as error:
+        found.problem = f"{error}. {_REBUILD}"
     except (LogError, PayloadError) as error:
         found.problem = str(error)
     except (sqlite3.DatabaseError, UnicodeDecodeError) as error:

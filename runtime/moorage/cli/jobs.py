@@ -70,7 +70,11 @@ def _attend(client: Client, job: Job[int]) -> int:
     if job.accepted() and job.info().state in ("queued", "blocked"):
         _say(str(job.explain()))
     if job.accepted():
-        _copy_output(job, follow=True)
+        try:
+            _copy_output(job, follow=True)
+        except BrokenPipeError:  # As under `| head`, where the command would get SIGPIPE.
+            job.cancel()
+            os._exit(128 + signal.SIGPIPE)
     wait_for([job])
     if job.cancelled():
         _say(f"job {job.id} was cancelled")

@@ -48,7 +48,8 @@ class Connection:
         self.failure: Error | None = None
         """Why the connection has ended."""
         self._changed = threading.Condition()
-        self._posting = threading.Lock()
+        # Re-entrant, since collecting an abandoned `map` posts a cancellation from anywhere.
+        self._posting = threading.RLock()
         self._posted: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._asked: set[Future[m.Answer]] = set()
         self._rung = False
@@ -107,6 +108,11 @@ class Connection:
         with contextlib.suppress(Error):
             self.post(reached.append, True)
         return self.wait_until(lambda: reached and self.exchange.dialer.is_settled, timeout)
+
+    def wait_for_callbacks(self) -> None:
+        if not threading.current_thread().name.startswith("moorage-callbacks"):
+            with contextlib.suppress(RuntimeError):  # They have been shut down.
+                self.callbacks.submit(int).result()
 
     def close(self, why: Error | None = None) -> None:
         with self._posting:

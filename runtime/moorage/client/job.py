@@ -3,6 +3,7 @@
 import contextlib
 import html
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, Literal, TypeVar, overload
@@ -31,6 +32,7 @@ class Job(Future[T], Pointer):
         self._awaited = awaited
         self._accepted: bool | None = None
         self._finished: m.Finished | None = None
+        self._reading = threading.Lock()
         self._value: T = _UNREAD
         self._failure: BaseException | None = None
 
@@ -69,7 +71,7 @@ class Job(Future[T], Pointer):
         if (failure := super().exception(timeout)) is not _UNREAD_FAILURE:
             return failure
         assert self._finished
-        with self._condition:
+        with self._reading:
             if self._failure is None:
                 try:
                     self._failure = outcomes.failure_of(self._finished, self._connection.files)
@@ -83,7 +85,7 @@ class Job(Future[T], Pointer):
             if (failure := self.exception(timeout)) is not None:
                 raise failure
             assert self._finished
-            with self._condition:
+            with self._reading:
                 if self._value is _UNREAD:
                     self._value = outcomes.value_of(self._finished, self._connection.files)
         return self._value

@@ -42,9 +42,11 @@ class Lifetime:
             while results and (jobs := self.unfinished()):
                 for job in jobs:
                     connection.wait_until(job.done)
+                connection.wait_for_callbacks()  # They may submit more.
                 if connection.failure:
                     break
             if acceptance:
+                connection.wait_for_callbacks()
                 connection.wait_until_settled()
         finally:
             self.accepting = False

@@ -8,7 +8,7 @@ from moorage.core.explain import explain_job, explain_needs, job_info, worker_in
 from moorage.core.state import Job
 from moorage.log.archive import Archived
 from moorage.log.ledger import Ledger
-from moorage_protocol import limits, payloads
+from moorage_protocol import limits
 from moorage_protocol import messages as m
 from moorage_protocol.errors import InvalidValue, PayloadError
 from moorage_protocol.views import (
@@ -97,7 +97,7 @@ def _stored_error(ledger: Ledger, entry: Archived) -> str:
         return ""
     try:
         data = ledger.inline.get(entry.seq)
-        text = payloads.split(data or ledger.holdings.files.map(ending.payload))[0]
+        text = ledger.holdings.files.load(ending.payload, data)[0]
     except PayloadError:
         return ""
     return bytes(text).decode(errors="replace")
@@ -169,7 +169,8 @@ def _output(ledger: Ledger, asked: m.GetOutput) -> OutputPage:
     found = _find(ledger, asked.job)
     if isinstance(found, Archived) and (problem := _expiry(ledger, found, "output")):
         raise _Unanswerable(problem)
-    chunks, more = ledger.output.read(asked.job, asked.ticket, asked.offset, limits.MIB)
+    job = found.job if isinstance(found, Archived) else found
+    chunks, more = ledger.output.read(job.work.id, asked.ticket, asked.offset, limits.MIB)
     return OutputPage(tuple(chunks), more, isinstance(found, Archived))
 
 

@@ -12,6 +12,7 @@ import zmq
 
 from moorage.coordinator import retention
 from moorage.coordinator.hub import Hub
+from moorage.log.archive import DamagedIndex
 from moorage.log.database import LogError, open_for_writing
 from moorage.log.ledger import Ledger
 from moorage_protocol import sockets
@@ -48,6 +49,9 @@ class _Server:
             try:
                 with contextlib.closing(open_for_writing(self._home.log)) as db:
                     await self._serve(db)
+            except DamagedIndex as error:
+                log.error("%s. Making it again from the log.", error)
+                _forget_derived(self._home)
             except sqlite3.OperationalError as error:
                 # Nothing of the failed batch was sent, and peers resend it in the next epoch.
                 log.error("cannot write to %s: %s. Trying again.", self._home.log, error)

@@ -34,7 +34,8 @@ class Hub:
     ) -> None:
         self.ledger = ledger
         self._terms = terms
-        self._now = self._started = self._checked = now
+        self._now = self._started = self._checked = self._advanced = now
+        self._expiring = False
         epoch = ledger.cluster.state.epoch + 1
         self._board = Switchboard(epoch)
         self._welcome = m.Welcome(ledger.head.log, int(min(1.0, terms.lease / 5) * 1000))
@@ -59,6 +60,8 @@ class Hub:
         if (gap := now - self._now) > _STALL:  # Our own stall says nothing about the workers.
             self.workers.extend_leases(gap)
         self._now = now
+        if ms > self.ledger.cluster.state.time:
+            self._advanced = now
         self.ledger.begin(ms)
 
     def receive(self, identity: bytes, frame: bytes) -> None:
@@ -79,7 +82,7 @@ class Hub:
             return
         try:
             if header.number == 0:
-                self._greet(peer, messages[0] if len(messages) == 1 else None, header.epoch)
+                self._greet(peer, messages[0] if len(messages) == 1 else None, header)
             else:
                 self._deliver(peer, messages)
         except InvalidValue as error:
@@ -98,10 +101,12 @@ class Hub:
             log.warning("refused a client: %s", problem)
             self._board.refuse(peer, problem)
 
-    def _greet(self, peer: Peer, hello: m.Message | None, epoch: int) -> None:
+    def _greet(self, peer: Peer, hello: m.Message | None, header: frames.Header) -> None:
         if not isinstance(hello, m.WorkerHello | m.ClientHello):
             raise InvalidValue("a connection must open with one hello")
-        if hello.log not in ("", self._welcome.log) or epoch > self.ledger.cluster.state.epoch:
+        ends = [*self.ledger.cluster.state.epoch_ends, self.ledger.head.seq]
+        knows_more = header.epoch >= len(ends) or header.seq > ends[header.epoch]
+        if hello.log not in ("", self._welcome.log) or knows_more:
             raise InvalidValue(
                 "the log was replaced or restored since it connected. Start it anew."
             )
@@ -120,15 +125,19 @@ class Hub:
     def tick(self) -> None:
         """Turn the deadlines that have passed into facts."""
         cluster = self.ledger.cluster
-        while cluster.backoffs and cluster.backoffs[0][0] <= cluster.state.time:
+        # After the clock is set back the log's time stands still, but deadlines must not.
+        ms = cluster.state.time + (self._now - self._advanced) * 1000
+        while cluster.backoffs and cluster.backoffs[0][0] <= ms:
             self.ledger.record(e.BackoffElapsed(cluster.backoffs[0][1]))
         if self._now - self._checked >= min(1.0, self._terms.lease / 10):
             self._checked = self._now
             self.workers.expire_leases(self._now, self._terms.lease)
             self._board.forget_silent(self._now - max(_FORGET, 2 * self._terms.lease))
-            retention.expire(self.ledger, self.retention_ms)
+            self._expiring = True
+        if self._expiring:
+            self._expiring = retention.expire(self.ledger, self.retention_ms)
 
     def commit(self) -> list[tuple[bytes, bytes]]:
         """Put the turn's events on disk, and only then give out what is to be sent."""
         self.ledger.commit()
-        return list(self._board.flush())
+        return list(self._board.flush(self.ledger.head.seq))

@@ -24,7 +24,8 @@ def hand_over(ledger: Ledger, entry: Archived, dependents: set[str]) -> None:
         ledger.holdings.release(work.id, work.input)
 
 
-def expire(ledger: Ledger, retention_ms: int) -> None:
+def expire(ledger: Ledger, retention_ms: int) -> bool:
+    """True if more may be due."""
     state = ledger.cluster.state
     finished = ledger.archive.after(state.expired_through, _AT_ONCE)
     due = list(itertools.takewhile(lambda row: row[1] + retention_ms <= state.time, finished))
@@ -34,6 +35,7 @@ def expire(ledger: Ledger, retention_ms: int) -> None:
         ledger.output.delete(job)
     if due:
         ledger.record(PayloadsExpired(due[-1][0]))
+    return len(due) == _AT_ONCE
 
 
 def sweep(ledger: Ledger, home: Home, retention_ms: int) -> None:
@@ -43,6 +45,6 @@ def sweep(ledger: Ledger, home: Home, retention_ms: int) -> None:
     """
     oldest = ledger.cluster.state.time / 1000 - max(retention_ms / 1000, _DAY)
     for path in itertools.chain(home.payloads.iterdir(), home.code.iterdir()):
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):
             if path.stat().st_mtime < oldest and not ledger.holdings.is_held(path.name):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -69,14 +69,14 @@ class Switchboard:
         self._notify(peer.identity, peer.connection, Kind.REFUSED, reason)
 
     def _notify(self, identity: bytes, connection: int, kind: Kind, text: str) -> None:
-        self._notices.append((identity, frames.pack(kind, self._epoch, connection, 0, 0, text)))
+        self._notices.append((identity, frames.pack(Header(kind, self._epoch, connection), text)))
 
     def forget_silent(self, since: float) -> None:
         for peer in [peer for peer in self.peers.values() if peer.heard < since]:
             peer.closed = True
             del self.peers[peer.identity]
 
-    def flush(self) -> Iterator[tuple[bytes, bytes]]:
+    def flush(self, seq: int) -> Iterator[tuple[bytes, bytes]]:
         """Identities and frames. They acknowledge all that was received, so commit first."""
         notices, owed = self._notices, self._owed
         self._notices, self._owed = [], {}
@@ -88,7 +88,6 @@ class Switchboard:
             for start in range(0, len(messages) or 1, limits.FRAME_MESSAGES):
                 end = start + limits.FRAME_MESSAGES
                 ack = peer.received if end >= len(messages) else 0
-                body = messages[start:end]
-                frame = frames.pack(Kind.DATA, self._epoch, peer.connection, peer.sent, ack, body)
+                header = Header(Kind.DATA, self._epoch, peer.connection, peer.sent, ack, seq)
                 peer.sent += 1
-                yield peer.identity, frame
+                yield peer.identity, frames.pack(header, messages[start:end])

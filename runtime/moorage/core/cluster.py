@@ -7,11 +7,12 @@ from typing import Any
 
 from moorage.core.fleet import Fleet, Load, WorkerClass
 from moorage.core.lanes import Lane, Shape
-from moorage.core.state import Attempt, Inconsistent, Job, State, Worker
+from moorage.core.state import Attempt, Inconsistent, Job, State, Worker, code_key
 from moorage_protocol import events as e
 from moorage_protocol.work import Ending, Phase
 
 _ATTEMPTS_KEPT = 20
+_RUNS_KEPT = 4
 _RUNTIMES_KEPT = 4096
 
 NEXT_PHASES: dict[Phase, tuple[Phase | None, ...]] = {  # None: finished.
@@ -111,6 +112,9 @@ class Cluster:
             job.attempts[-1].ending = ending
 
     def _started(self, event: e.CoordinatorStarted) -> None:
+        if event.epoch != self.state.epoch + 1:
+            raise Inconsistent(f"epoch {event.epoch} does not follow epoch {self.state.epoch}")
+        self.state.epoch_ends.append(self.state.seq - 1)
         self.state.epoch, self.state.policy = event.epoch, event.policy
         for load in self.fleet.loads.values():
             if load.worker.phase == "present":
@@ -172,10 +176,9 @@ class Cluster:
             raise Inconsistent(f"attempt {event.ticket} is not on {event.worker}")
         load.worker.stalled = ending.status == "returned"
         self._end(job, ending)
-        if ending.status != "returned" and job.work.kind == "function":
-            runtimes = self.state.runtimes
-            before = runtimes.pop(job.work.code, ending.micros)
-            runtimes[job.work.code] = (3 * before + ending.micros) // 4
+        if job.work.kind == "function" and ending.status in ("succeeded", "raised", "timed_out"):
+            runtimes, key = self.state.runtimes, code_key(job.work)
+            runtimes[key] = (*runtimes.pop(key, ()), ending.micros)[-_RUNS_KEPT:]
             if len(runtimes) > _RUNTIMES_KEPT:
                 del runtimes[next(iter(runtimes))]
 

@@ -25,7 +25,13 @@ STEADY_MS = 60_000
 
 Decisions = Iterator[e.Event]
 
-_GONE = {"silent": "it fell silent", "died": "it died", "left": "it shut down"}
+_GONE = {
+    "silent": Ending("lost", detail="it fell silent"),
+    "died": Ending("lost", detail="it died"),
+    # It reported all that it had before it left, so what remains never reached it.
+    "left": Ending("returned"),
+}
+_SUCCEEDED_BY = Ending("lost", detail="its successor joined")
 _CANCELLED = Outcome("cancelled")
 
 
@@ -107,8 +113,7 @@ def _settle(cluster: Cluster, cause: int, job: Job, ending: Ending) -> Decisions
         yield from _finish(cluster, cause, work.id, outcome)
 
 
-def _lose_attempts(cluster: Cluster, cause: int, worker: str, detail: str) -> Decisions:
-    ending = Ending("lost", detail=detail)
+def _lose_attempts(cluster: Cluster, cause: int, worker: str, ending: Ending) -> Decisions:
     for ticket, job in sorted(cluster.fleet.loads[worker].jobs.items()):
         yield e.AttemptLost(cause, job.work.id, ticket, ending)
         yield from _settle(cluster, cause, job, ending)
@@ -142,7 +147,7 @@ def _offered(cluster: Cluster, fact: e.WorkerOffered, cause: int) -> Decisions:
         return
     before = cluster.state.workers.get(offer.name)
     if before and before.offer.incarnation != offer.incarnation:
-        yield from _lose_attempts(cluster, cause, offer.name, "its successor joined")
+        yield from _lose_attempts(cluster, cause, offer.name, _SUCCEEDED_BY)
     yield e.WorkerAdmitted(cause, offer)
     for needs in sorted(cluster.wanted):
         yield from _verdicts(cluster, cause, needs)

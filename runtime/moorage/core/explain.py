@@ -14,7 +14,7 @@ from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.units import show_bytes, show_seconds
 from moorage_protocol.views import AttemptInfo, ClassVerdict, Explanation, JobInfo, WorkerInfo
 from moorage_protocol.wording import ending_text, plural
-from moorage_protocol.work import Outcome
+from moorage_protocol.work import KEYED, Outcome
 
 _LISTED = 5
 _ADVICE = "Lower the needs, add a worker, or submit with wait=True (--wait)."
@@ -214,6 +214,8 @@ def explain_job(
     classes = _classes(state, needs, fleet, state.verdicts[work.needs])
     if info.state == "refused":
         summary, reasons = _verdict_summary(subject, classes), [_ADVICE]
+        if work.id.startswith(KEYED):
+            reasons.append("Its key now stands for this refusal, so give the next try another.")
         missed = {miss.need for verdict in classes for miss in verdict.misses}
         if work.kind == "function" and "python" in missed:
             reasons.insert(0, "A function also needs the Python series of the client that sent it.")

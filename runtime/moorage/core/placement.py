@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from moorage.core.cluster import Cluster
 from moorage.core.fleet import Load, WorkerClass
 from moorage.core.lanes import Lane, Shape
-from moorage.core.state import Job
+from moorage.core.state import Job, code_key
 from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.capabilities.report import Report
 from moorage_protocol.events import Placed, Rule
@@ -84,7 +84,8 @@ def _best_in(cluster: Cluster, kind: WorkerClass, shape: Shape, memory: int) -> 
 
 def _cost(cluster: Cluster, job: Job) -> int:
     work = job.work
-    micros = cluster.state.runtimes.get(work.code, SHORT)
+    runs = cluster.state.runtimes.get(code_key(work), (SHORT,))
+    micros = sum(runs) // len(runs)
     if micros >= SHORT or work.memory or work.cpus or work.host_memory:
         return 0
     return max(micros, LEAST_COST)

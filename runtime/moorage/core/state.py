@@ -45,6 +45,10 @@ class Job(Struct, omit_defaults=True, gc=False):
         return -self.work.priority, self.seq, self.work.id
 
 
+def code_key(work: Work) -> str:
+    return f"{work.code}/{work.tenant}"
+
+
 class Worker(Struct, omit_defaults=True):
     offer: Offer
     phase: WorkerPhase
@@ -68,8 +72,10 @@ class State(Struct):
     workers: dict[str, Worker] = field(default_factory=dict)
     jobs: dict[str, Job] = field(default_factory=dict)
     """Unfinished ones only."""
-    runtimes: dict[str, int] = field(default_factory=dict)
-    """Smoothed microseconds by code digest, the least recently run first."""
+    runtimes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The microseconds of the latest runs, by `code_key`, the least recently run code first."""
+    epoch_ends: list[int] = field(default_factory=list)
+    """The last event of each epoch before this one, from epoch 0."""
     finished: dict[str, int] = field(default_factory=dict)
 
     def needs_of(self, work: Work) -> Needs:

@@ -6,8 +6,12 @@ from collections.abc import Iterator
 import msgspec
 
 from moorage.core.state import Job
-from moorage_protocol.ids import KEYED
-from moorage_protocol.work import Outcome
+from moorage.log.database import LogError
+from moorage_protocol.work import KEYED, Outcome
+
+
+class DamagedIndex(LogError):
+    """The log itself may be sound, and the index can be made again from it."""
 
 
 class Archived(msgspec.Struct, array_like=True, gc=False):
@@ -18,7 +22,14 @@ class Archived(msgspec.Struct, array_like=True, gc=False):
 
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(Archived).decode
+_decoder = msgspec.msgpack.Decoder(Archived)
+
+
+def _decode(record: bytes) -> Archived:
+    try:
+        return _decoder.decode(record)
+    except (msgspec.MsgspecError, TypeError, ValueError) as error:
+        raise DamagedIndex(f"the index of finished jobs is damaged ({error})") from None
 
 
 def _columns(entry: Archived) -> tuple[object, ...]:
@@ -55,11 +66,10 @@ class Archive:
     def clear(self) -> None:
         self._db.execute("DELETE FROM finished")
 
-    def count(self) -> int:
-        return int(self._db.execute("SELECT count(*) FROM finished").fetchone()[0])
-
-    def last_seq(self) -> int:
-        return self._db.execute("SELECT max(seq) FROM finished").fetchone()[0] or 0
+    def count(self, through: int = 1 << 62) -> int:
+        # Two quick counts: the whole of a narrow index, less the few rows after `through`.
+        query = "SELECT (SELECT count(*) FROM finished) - count(*) FROM finished WHERE seq > ?"
+        return int(self._db.execute(query, (through,)).fetchone()[0])
 
     def get(self, job: str) -> Archived | None:
         if self._newest < job < KEYED:
@@ -71,7 +81,7 @@ class Archive:
         row = self._db.execute("SELECT * FROM finished WHERE seq = ?", (entry.seq,)).fetchone()
         try:
             return bool(row) and row[:-1] == _columns(entry) and _decode(row[-1]) == entry
-        except (msgspec.MsgspecError, TypeError, ValueError):
+        except DamagedIndex:
             return False
 
     def ids_like(self, part: str, limit: int) -> list[str]:

@@ -14,6 +14,7 @@ from moorage_protocol.record import Record
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Batch).decode
 _PAGE = 256
+_NEWER = "the batch matches its hash but cannot be read; if a newer release wrote it, upgrade"
 
 
 class Head(Record, frozen=True):
@@ -55,9 +56,10 @@ def _check(head: Head, first: int, digest: str, body: bytes) -> Batch:
     try:
         batch = _decode(body)
     except Undecodable as error:
-        raise Damage(seq, f"the batch that starts here cannot be read: {error}") from None
+        raise Damage(seq, f"{_NEWER} ({error})") from None
+    if batch.format > FORMAT:
+        raise Damage(seq, f"{_NEWER} (format {batch.format})")
     problems = {
-        f"it has format {batch.format}, which this release does not read": batch.format != FORMAT,
         f"it says that it starts at {batch.first}: it was moved": batch.first != seq,
         "it does not follow the batch before it: one of them was rewritten": (
             batch.previous != head.hash

@@ -43,7 +43,7 @@ class Holdings:
         while self._released:
             digest, finished = self._released.popitem()
             path = self.files.path(digest)
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(OSError):
                 if not self.is_held(digest) and path.stat().st_mtime <= finished:
                     path.unlink()
 

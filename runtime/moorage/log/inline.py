@@ -32,11 +32,15 @@ class InlinePayloads:
         row = self._db.execute(query, (seq,)).fetchone()
         return row[0] if row else None
 
+    def count(self) -> int:
+        return int(self._db.execute("SELECT count(*) FROM payloads").fetchone()[0])
+
     def delete(self, *seqs: int) -> None:
         self.write()
         self._db.executemany("DELETE FROM payloads WHERE seq = ?", zip(seqs))
 
     def write(self) -> None:
         if self._unwritten:
-            self._db.executemany("INSERT INTO payloads VALUES (?, ?)", self._unwritten.items())
+            insert = "INSERT OR REPLACE INTO payloads VALUES (?, ?)"
+            self._db.executemany(insert, self._unwritten.items())
             self._unwritten.clear()

@@ -43,7 +43,9 @@ class Ledger:
         """Is given a job that has just finished, and the jobs that waited for it."""
         db.execute("BEGIN IMMEDIATE")
         snapshot = snapshots.load(db)
-        if snapshot and snapshot.state.finished and not self.archive.last_seq():
+        if snapshot and sum(snapshot.state.finished.values()) != self.archive.count(
+            snapshot.head.seq
+        ):
             snapshot = None
         if not snapshot:
             self.archive.clear()

@@ -6,6 +6,7 @@ import sqlite3
 import msgspec
 
 from moorage.core.state import State
+from moorage.log.archive import DamagedIndex
 from moorage.log.chain import Head
 from moorage_protocol.frames import Undecodable
 
@@ -25,20 +26,25 @@ def save(db: sqlite3.Connection, head: Head, state: State) -> None:
     db.execute("INSERT OR REPLACE INTO snapshot VALUES (1, ?, ?)", (digest, body))
 
 
-def is_damaged(db: sqlite3.Connection) -> bool:
-    rows = db.execute("SELECT hash, CAST(body AS BLOB) FROM snapshot")
-    return any(hashlib.sha256(body).hexdigest() != digest for digest, body in rows)
+def stored(db: sqlite3.Connection) -> Snapshot | None:
+    """None if there is none that this release can use. Raises if it is damaged."""
+    row = db.execute("SELECT hash, CAST(body AS BLOB) FROM snapshot").fetchone()
+    if row and hashlib.sha256(row[1]).hexdigest() != row[0]:
+        raise DamagedIndex("the snapshot does not match its hash")
+    try:
+        snapshot = msgspec.msgpack.decode(row[1], type=Snapshot) if row else None
+    except Undecodable:
+        return None
+    return snapshot if snapshot and snapshot.layout == LAYOUT else None
 
 
 def load(db: sqlite3.Connection) -> Snapshot | None:
     """None unless there is a whole snapshot of a point in this log."""
-    row = db.execute("SELECT hash, CAST(body AS BLOB) FROM snapshot").fetchone()
-    if not row or hashlib.sha256(row[1]).hexdigest() != row[0]:
-        return None
     try:
-        snapshot = msgspec.msgpack.decode(row[1], type=Snapshot)
-    except Undecodable:
+        if (snapshot := stored(db)) is None:
+            return None
+    except DamagedIndex:
         return None
     query = "SELECT hash FROM batches WHERE first <= ? ORDER BY first DESC LIMIT 1"
     in_log = db.execute(query, (snapshot.head.seq,)).fetchone() == (snapshot.head.hash,)
-    return snapshot if in_log and snapshot.layout == LAYOUT else None
+    return snapshot if in_log else None

@@ -135,3 +135,11 @@ def test_a_bad_file_is_named(tmp_path, content, message):
     (tmp_path / "bad.toml").write_bytes(content)
     with pytest.raises(moorage.InvalidValue, match=message):
         settings.load(tmp_path / "bad.toml")
+
+
+def test_a_command_whose_reader_has_gone_is_cancelled(client):
+    argv = [*MOORAGE, "run", "--dir", client.dir, "--name", "endless", "yes"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE) as run:
+        assert run.stdout.readline() == b"y\n"
+        run.stdout.close()
+    assert (run.returncode, client.jobs(name="endless")[0].state) == (141, "cancelled")

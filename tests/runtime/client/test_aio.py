@@ -5,6 +5,8 @@ import pytest
 import trio
 
 import moorage
+from moorage_protocol.home import lock_owner
+from tests.processes import until
 
 
 async def use(dir):
@@ -40,3 +42,11 @@ async def test_a_cancelled_task_takes_its_cluster_down():
             await job.result()
     assert scope.cancelled_caught
     assert not client.dir.exists()
+
+
+async def test_a_cluster_that_is_cancelled_while_it_starts_does_not_stay(tmp_path):
+    with trio.move_on_after(0):
+        async with moorage.aio.local(tmp_path, cpu=True):
+            pytest.fail("it was cancelled")
+    until((tmp_path / "run/socket").exists)
+    until(lambda: lock_owner(tmp_path / "run/coordinator.lock") is None)

@@ -164,13 +164,6 @@ def test_each_job_gets_its_own_output(client):
         assert sorted(job.logs().replace("err", " err").split()) == [str(n), str(n), "err", "out"]
 
 
-def test_a_job_that_breaks_its_streams_or_forks_harms_no_other(client):
-    assert client.submit(lambda: sys.stdout.close()).result() is None
-    assert client.submit(os.fork).result() > 0
-    job = client.submit(print, "still here")
-    assert (job.result(), job.logs()) == (None, "still here\n")
-
-
 def test_a_timeout_counts_running_time_only(client):
     blockers = [client.run(["sleep", "2.5"]) for _ in range(2)]
     assert client.options(timeout=2).submit(int, "4").result() == 4

@@ -115,3 +115,15 @@ def test_a_running_job_cannot_finish_without_its_attempt_ending():
     core.submit("a")
     with pytest.raises(Inconsistent, match="is running"):
         core.cluster.apply(e.JobFinished(0, "a", Outcome("succeeded")))
+
+
+def test_only_a_tenants_own_real_runs_make_a_function_short():
+    core = Core()
+    core.join("w", report())
+    core.submit("never ran")
+    core.end("never ran", "unstartable", 0)
+    core.submit("another's", tenant="other")
+    core.end("another's", micros=1)
+    core.submit("first")
+    core.submit("second")
+    assert core.state.jobs["second"].phase == "queued"

@@ -93,6 +93,7 @@ def test_a_forged_decision_does_not_follow_from_the_facts(db, tmp_path):
         ("UPDATE payloads SET data = data || 'x'", "does not match its digest"),
         ("UPDATE finished SET user = 'other'", "the index is wrong"),
         ("UPDATE snapshot SET body = body || 'x'", "the snapshot"),
+        ("INSERT INTO payloads VALUES (9999, 'x')", "no event names"),
         ("DELETE FROM batches", "missing"),
         ("DROP TABLE batches", "cannot be read"),
     ],
@@ -116,9 +117,16 @@ def test_erased_payloads_leave_a_log_that_verifies(db, tmp_path):
     assert not any(b"value 0" in body for _, body in batches(db))
 
 
-@pytest.mark.parametrize("table", ["snapshot", "finished"])
-def test_the_snapshot_and_the_index_can_be_thrown_away(original, db, tmp_path, table):
-    db.execute(f"DELETE FROM {table}")
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "DELETE FROM snapshot",
+        "DELETE FROM finished WHERE seq IN (SELECT seq FROM finished ORDER BY seq LIMIT 3)",
+        "UPDATE finished SET record = substr(record, 1, 20)",
+    ],
+)
+def test_the_snapshot_and_the_index_are_made_again(original, db, tmp_path, statement):
+    db.execute(statement)
     with moorage.local(tmp_path, workers=0) as client:
         assert client.job(original[1]).result() == "value 0"
     assert verify(tmp_path).ok
@@ -138,3 +146,28 @@ def test_a_newer_format_is_refused(db, tmp_path):
 def test_a_directory_without_a_log_does_not_pass(tmp_path):
     done = cli("audit", "verify", "--dir", tmp_path)
     assert (done.returncode, "there is no log" in done.stdout) == (1, True)
+
+
+def test_a_job_cannot_be_submitted_again_or_misstate_its_dependencies(original, db, tmp_path):
+    last = logged(tmp_path, e.JobSubmitted)[-1]
+    replace = msgspec.structs.replace
+    lying = replace(last, work=replace(last.work, after=("nobody",)))
+    rewrite(db, lambda event: lying if event == last else event)
+    assert "misstates" in verify(tmp_path).problem
+    again = replace(last, work=replace(last.work, id=logged(tmp_path, e.JobFinished)[0].job))
+    rewrite(db, lambda event: again if event == lying else event)
+    assert "has an outcome already" in verify(tmp_path).problem
+
+
+def test_an_event_from_a_newer_release_is_not_skipped(db, tmp_path):
+    rewrite(db, lambda event: {"type": "novel"} if isinstance(event, e.Placed) else event)
+    assert "upgrade" in verify(tmp_path).problem
+
+
+def test_a_cut_end_shows_although_the_head_was_set_back(db, tmp_path):
+    first, _ = batches(db)[-1]
+    db.execute("DELETE FROM batches WHERE first = ?", (first,))
+    db.execute(
+        f"UPDATE head SET seq = {first - 1}, hash = (SELECT hash FROM batches ORDER BY first DESC)"
+    )
+    assert "cut" in verify(tmp_path).problem

@@ -53,10 +53,10 @@ class DeviceHygiene:
         driver.cuGetErrorName(status, ctypes.byref(name))
         return name.value.decode() if name.value else f"CUDA error {status}"
 
-    def release(self) -> int:
+    def release(self, expected: int = 0) -> int:
         """Return pooled memory to the driver, and count the bytes that frameworks still hold.
 
-        JAX cannot give its pool back, so all of that counts.
+        JAX cannot give its pool back, so all of that counts. `expected` bytes are meant to stay.
         """
         allocators = self._allocators()
         # Freeing fails in a broken context; what stays held then shows in the count.
@@ -65,7 +65,7 @@ class DeviceHygiene:
                 with suppress(Exception):
                     allocator.drop_caches()
         # A collection takes tens of milliseconds once PyTorch is imported.
-        if any(allocator.allocated() for allocator in allocators):
+        if sum(allocator.allocated() for allocator in allocators) > expected:
             gc.collect()
         for allocator in allocators:
             with suppress(Exception):

@@ -1,6 +1,5 @@
 """A runner's loop. Its arguments are the worker's pid and the descriptors of its two sockets."""
 
-import contextlib
 import ctypes
 import faulthandler
 import os
@@ -13,6 +12,7 @@ import msgspec
 
 from moorage_workers import pipe
 from moorage_workers.runner.calls import Caller
+from moorage_workers.runner.streams import Streams
 
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None)
@@ -36,8 +36,7 @@ def main(worker: int, channel_fd: int, tickets_fd: int) -> None:
     channel, tickets = socket.socket(fileno=channel_fd), socket.socket(fileno=tickets_fd)
     channel.set_inheritable(False)
     tickets.set_inheritable(False)
-    streams, outputs = (sys.stdout, sys.stderr), (os.dup(1), os.dup(2))
-    pid = os.getpid()
+    streams = Streams()
     messages = _messages(channel)
     setup = next(messages)
     assert isinstance(setup, pipe.Setup)
@@ -47,15 +46,8 @@ def main(worker: int, channel_fd: int, tickets_fd: int) -> None:
         (ticket,) = pipe.TICKET.unpack(token)
         run = next(m for m in messages if isinstance(m, pipe.Run) and m.ticket == ticket)
         result = caller.call(run)
-        if os.getpid() != pid:  # The job forked, and this is its child.
-            os._exit(0)
-        for stream in streams:
-            with contextlib.suppress(OSError, ValueError):
-                stream.flush()
-        sys.stdout, sys.stderr = streams
-        for output in outputs:
-            os.write(output, setup.marker)
-        spent = result.spent or streams[0].closed or streams[1].closed
+        signal.setitimer(signal.ITIMER_REAL, 0)  # An alarm that it left would hit the next job.
+        spent = not streams.end_job(setup.marker) or result.spent
         channel.sendall(pipe.pack(msgspec.structs.replace(result, spent=True) if spent else result))
         if spent:
             break

@@ -6,7 +6,9 @@ import os
 import pickle
 import sys
 import time
+import traceback
 from pathlib import Path
+from types import CoroutineType
 from typing import Any
 
 from moorage_protocol import codec, payloads
@@ -36,6 +38,7 @@ class Caller:
         self._residents = Residents(self._device)
         self._surroundings = Surroundings(self._forget)
         self._reused = functools.lru_cache(maxsize=64)(pickle.loads)
+        self._pid = os.getpid()
         self._checked: set[str] = set()
 
     def _forget(self) -> None:
@@ -67,7 +70,7 @@ class Caller:
         del parts
         if self._device and not spent:
             # Pools round up and fragment, so resident objects hold somewhat more than their size.
-            spent = self._device.release() > 1.25 * self._residents.size + _LEAK
+            spent = self._device.release(self._residents.size) > 1.25 * self._residents.size + _LEAK
         self._surroundings.leave()
         micros = (time.perf_counter_ns() - began) // 1000
         ending = Ending(status, micros, ref, code, detail)
@@ -76,7 +79,8 @@ class Caller:
     def _attempt(self, run: Run) -> tuple[Status, list[Part], int]:
         try:
             function, args, kwargs = self._load(run)
-            value = function(*args, **kwargs)
+            self._surroundings.pose_as_script(function)
+            value = self._invoke(function, args, kwargs)
             try:
                 return "succeeded", codec.dumps(value), 0
             except Exception as error:
@@ -93,6 +97,26 @@ class Caller:
             # KeyboardInterrupt and its like would stop the client if they came back as they are.
             parts = codec.dump_error(error)[: None if isinstance(error, Exception) else 1]
             return "raised", parts, 0
+
+    def _invoke(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """A child that the job forks ends here, with the status that a script's would."""
+        try:
+            value = function(*args, **kwargs)
+            if isinstance(value, CoroutineType):
+                import asyncio
+
+                value = asyncio.run(value)
+        except BaseException as error:
+            if os.getpid() == self._pid:
+                raise
+            code = error.code if isinstance(error, SystemExit) else error
+            if not isinstance(code, int | None):
+                traceback.print_exception(error)
+                code = 1
+            os._exit(code or 0)
+        if os.getpid() != self._pid:
+            os._exit(0)
+        return value
 
     def _load(self, run: Run) -> tuple[Any, Any, Any]:
         try:

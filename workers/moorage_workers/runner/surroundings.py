@@ -6,7 +6,10 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from types import ModuleType
+from typing import Any
 
+from moorage_protocol import codec
 from moorage_protocol.errors import Error
 from moorage_protocol.launch import Launch, decode_launch
 from moorage_workers.pipe import Run
@@ -31,6 +34,23 @@ class Surroundings:
         self._seen = set(sys.modules)
         self._looked = 0.0
         self._entered = 0
+        self._script: dict[str, Any] = {}
+        main = ModuleType("__main__")
+        main.__getattr__ = self._script_name  # type: ignore[method-assign]
+        self._own_main, sys.modules["__main__"] = sys.modules["__main__"], main
+
+    def pose_as_script(self, function: object) -> None:
+        """Let `pickle` and `multiprocessing` find the script's names, which came by value."""
+        self._script = getattr(function, "__globals__", {})
+
+    def _script_name(self, name: str) -> Any:
+        if not name.startswith("__"):
+            if name in self._script:
+                return self._script[name]
+            for kind in codec.rebuilt_classes:
+                if kind.__qualname__ == name:
+                    return kind
+        raise AttributeError(name)
 
     def enter(self, launch_bytes: memoryview, run: Run) -> None:
         launch = self._launch or self._adopt(decode_launch(launch_bytes), run.snapshot)

@@ -67,6 +67,8 @@ class Site:
             **defaults,
             **os.environb,
             b"PATH": b":".join(filter(None, (os.path.dirname(python), path))),
+            b"MOORAGE_DIR": os.fsencode(self.home.path),
+            b"MOORAGE_CONNECT": b"",
             **dict(launch.env if launch else ()),
             b"CUDA_VISIBLE_DEVICES": self.gpu.encode() if with_device else b"",
             b"MOORAGE_WORKER_ID": self.name.encode(),

@@ -7,6 +7,7 @@ import math
 import os
 import platform
 import re
+import resource
 import signal
 import socket
 import sys
@@ -168,6 +169,9 @@ class _Worker:
 def serve(plan: WorkerPlan) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):  # Unwinding ends a probe that is running.
         signal.signal(number, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, no child can be waited for.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 1 << 16), most_files))
     home = Home(plan.dir)
     home.prepare()
     context: zmq.Context[Socket] = zmq.Context()

@@ -175,6 +175,9 @@ class Runner:
             self.end(gently=False)
         elif not self.ending:
             self.residents = result.residents
+        elif not self.attempts:  # It outlived SIGTERM, and need not sit out the grace period.
+            with contextlib.suppress(OSError):
+                self._tickets.shutdown(socket.SHUT_WR)
         self._on_end(attempt)
 
     def _exited(self) -> None:

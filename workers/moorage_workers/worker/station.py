@@ -2,7 +2,6 @@
 
 import math
 import os
-import struct
 from collections import deque
 from typing import Literal
 
@@ -21,9 +20,9 @@ from moorage_workers.worker.runner import Runner, key_of
 PATIENCE = 0.1
 """An attempt that was queued ahead is handed back if it has not started after this long."""
 _WARM_FOR = 30.0
-_WARM = 1
-"""Idle runners beyond this many, if they hold nothing resident, end after `_WARM_FOR` seconds."""
-_UNSTARTABLE = (OSError, Error, ValueError, IndexError, struct.error, msgspec.MsgspecError)
+"""Of the idle runners that hold nothing resident, only the latest outlasts this many seconds."""
+_MOST_SPARE = 3
+_UNSTARTABLE = (OSError, Error, ValueError, msgspec.MsgspecError)
 _RETURNED = Ending("returned")
 
 
@@ -128,10 +127,12 @@ class Station:
 
     def tidy(self, now: float) -> None:
         """End the runners that nobody has wanted for a while."""
-        spare = [r for r in self._idle() if not r.residents]
-        for runner in spare[:-_WARM]:
+        for runner in self._spare()[:-1]:
             if now - runner.used > _WARM_FOR:
                 runner.end(gently=False)
+
+    def _spare(self) -> list[Runner]:
+        return [runner for runner in self._idle() if not runner.residents]
 
     def _idle(self) -> list[Runner]:
         """The least recently used first."""
@@ -204,6 +205,8 @@ class Station:
             for runner in self._idle():
                 if runner.key is None:
                     return runner
+        for runner in self._spare()[:-_MOST_SPARE]:
+            runner.end(gently=False)
         runner = Runner(self._site, launch, with_device, self._ended, self._exited)
         self.runners.append(runner)
         return runner
