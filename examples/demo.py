@@ -1,4 +1,4 @@
-"""A tour in four steps: real work, a refusal, a killed worker, and an audit."""
+"""A tour in five steps: real work, a refusal, a job and a session through a kill, and an audit."""
 
 import os
 import signal
@@ -34,6 +34,21 @@ def slow_sum(n):
     return int(context.xp.arange(n).sum())
 
 
+class Tally:
+    def __init__(self):
+        self.counts = moorage.context().xp.zeros(4, dtype=int)
+
+    def add(self, n):
+        self.counts[n % 4] += n
+        return self.counts.tolist()
+
+
+def kill_worker_of(client, job):
+    [victim] = [worker for worker in client.workers() if job.id in worker.jobs]
+    print(f"   kill -9 {victim.pid}  # worker {victim.id}")
+    os.kill(victim.pid, signal.SIGKILL)
+
+
 with tempfile.TemporaryDirectory() as state:
     with moorage.local(state, workers=2) as client:
         print("1. Array work, checked here")
@@ -52,11 +67,16 @@ with tempfile.TemporaryDirectory() as state:
         print("\n3. A job outlives its worker")
         job = client.submit(slow_sum, 1000)
         next(job.logs(follow=True))
-        [victim] = [worker for worker in client.workers() if job.id in worker.jobs]
-        print(f"   kill -9 {victim.pid}  # worker {victim.id}")
-        os.kill(victim.pid, signal.SIGKILL)
+        kill_worker_of(client, job)
         assert job.result() == 499_500
         print(job.explain())
 
-    print("\n4. With the cluster gone, the log still proves each decision", flush=True)
+        print("\n4. So does a session's state")
+        with client.session(Tally) as session:
+            assert [session.call("add", n) for n in range(8)][-1].result() == [4, 6, 8, 10]
+            kill_worker_of(client, session)
+            assert session.call("add", 8).result() == [12, 6, 8, 10]
+            print(session.explain())
+
+    print("\n5. With the cluster gone, the log still proves each decision", flush=True)
     subprocess.run([sys.executable, "-m", "moorage", "audit", "verify", "--dir", state], check=True)

@@ -14,7 +14,7 @@ from moorage_protocol.capabilities.report import Device, Report
 from moorage_protocol.gpus import simulated_device
 from moorage_protocol.limits import GIB
 from moorage_protocol.record import digest_of
-from moorage_protocol.work import Ending, Ref, Work
+from moorage_protocol.work import Ending, Ref, SessionTerms, Work
 
 INPUT = b"an input"
 CPU = Device("CPU", DeviceProfile("numpy"), BackendMechanismCapabilities(), 16 * GIB, f64=True)
@@ -78,7 +78,17 @@ class Core:
         )
         self.record(e.JobSubmitted(job, done))
 
-    def end(self, id, status="succeeded", micros=1_000_000):
+    def session(self, id, needs=None, recovery="replay", **fields):
+        self.submit(id, needs, kind="session", terms=SessionTerms(recovery, 1000, 60_000), **fields)
+
+    def call(self, id, session, **fields):
+        self.submit(id, kind="call", session=session, **fields)
+
+    def opened(self, id):
+        self.record(e.SessionOpened(id, self.state.jobs[id].attempts[-1].ticket, 1000))
+
+    def end(self, id, status="succeeded", micros=1_000_000, saved=False):
         attempt = self.state.jobs[id].attempts[-1]
         worker = attempt.placed.workers[0]
-        self.record(e.AttemptEnded(id, attempt.ticket, worker, Ending(status, micros)))
+        ending = Ending(status, micros, checkpoint=Ref("0" * 64, 1024) if saved else None)
+        self.record(e.AttemptEnded(id, attempt.ticket, worker, ending))

@@ -68,7 +68,7 @@ def _fill_class(kind: type, filling: tuple[Callable[[type, Any], None], Any]) ->
         filling[0](kind, filling[1])
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     pointers: list[str | Ref] | None = None
 
     def reducer_override(self, value: Any) -> Any:
@@ -94,16 +94,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def dumps(
-    value: object, pointers: list[str | Ref] | None = None, *, buffers: bool = True
+    value: object,
+    pointers: list[str | Ref] | None = None,
+    *,
+    buffers: bool = True,
+    pickler: type[Pickler] = Pickler,
 ) -> list[Part]:
     """A pickle, then its arrays' memory, uncopied. What `value` points at joins `pointers`."""
     if type(value) in _ATOMS:
         return [pickle.dumps(value, 5)]
     file = io.BytesIO()
     found: list[pickle.PickleBuffer] = []
-    pickler = _Pickler(file, 5, buffer_callback=found.append if buffers else None)
-    pickler.pointers = pointers
-    pickler.dump(value)
+    writer = pickler(file, 5, buffer_callback=found.append if buffers else None)
+    writer.pointers = pointers
+    writer.dump(value)
     return [file.getvalue(), *(buffer.raw() for buffer in found)]
 
 

@@ -12,7 +12,7 @@ from moorage_protocol.capabilities.matching import Miss
 from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.capabilities.report import Report
 from moorage_protocol.record import Count, Name, Record
-from moorage_protocol.work import Ending, Final, Hold, Id, Outcome, Resident, Work
+from moorage_protocol.work import Ending, Final, Hold, Id, Outcome, Ref, Resident, Work
 
 FORMAT = 1
 
@@ -120,6 +120,48 @@ class BackoffElapsed(Fact, frozen=True):
     job: str
 
 
+class SessionOpened(Fact, frozen=True):
+    """Its object is built, or rebuilt, and takes calls."""
+
+    job: str
+    ticket: int
+    micros: int
+    checkpoint: Ref | None = None
+
+
+class SessionPinned(Fact, frozen=True):
+    """It was to be parked, but can be neither checkpointed nor replayed."""
+
+    job: str
+    ticket: int
+
+
+class SessionRested(Fact, frozen=True):
+    """It has been idle for as long as it took to open, while other work waits."""
+
+    job: str
+
+
+class SessionExpired(Fact, frozen=True):
+    job: str
+
+
+class ParkRequested(Fact, frozen=True):
+    job: str
+    by: str
+
+
+class CloseRequested(Fact, frozen=True):
+    job: str
+    by: str
+
+
+class DrainRequested(Fact, frozen=True):
+    worker: str
+    by: str
+    undo: bool = False
+
+
 class PayloadsExpired(Fact, frozen=True):
     through: int
     """Payloads and output were deleted for jobs that finished up to this sequence number."""
@@ -140,7 +182,7 @@ class WorkerRejected(Decision, frozen=True):
     reason: str
 
 
-Rule = Literal["idle", "best_fit", "resident", "host", "ahead"]
+Rule = Literal["idle", "best_fit", "resident", "host", "ahead", "session"]
 
 
 class Placed(Decision, frozen=True):
@@ -166,6 +208,29 @@ class AttemptLost(Decision, frozen=True):
 class StopOrdered(Decision, frozen=True):
     job: str
     ticket: int
+
+
+ParkReason = Literal["room", "drain", "asked"]
+
+
+class ParkOrdered(Decision, frozen=True):
+    job: str
+    ticket: int
+    why: ParkReason
+    room_for: str = ""
+
+
+class Parked(Decision, frozen=True):
+    """A session holds nothing, and is placed again at its next call."""
+
+    job: str
+    counted: int
+
+
+class StepTaken(Decision, frozen=True):
+    session: str
+    number: int
+    job: str
 
 
 class Queued(Decision, frozen=True):
@@ -203,6 +268,13 @@ Event = (
     | AttemptEnded
     | ServiceStarted
     | BackoffElapsed
+    | SessionOpened
+    | SessionPinned
+    | SessionRested
+    | SessionExpired
+    | ParkRequested
+    | CloseRequested
+    | DrainRequested
     | PayloadsExpired
     | Verdict
     | WorkerAdmitted
@@ -210,6 +282,9 @@ Event = (
     | Placed
     | AttemptLost
     | StopOrdered
+    | ParkOrdered
+    | Parked
+    | StepTaken
     | Queued
     | BackedOff
     | JobFinished

@@ -62,6 +62,18 @@ class Listening(Message, frozen=True):
     port: Count
 
 
+class Opened(Message, frozen=True):
+    job: Id
+    ticket: Count
+    micros: Count
+    checkpoint: Ref | None = None
+
+
+class Pinned(Message, frozen=True):
+    job: Id
+    ticket: Count
+
+
 class Memory(Message, frozen=True):
     available: Count
     residents: tuple[Resident, ...] = ()
@@ -81,6 +93,25 @@ class Dependency(Record, frozen=True):
     data: bytes | None
 
 
+class Replay(Record, frozen=True):
+    """A step to take again."""
+
+    job: str
+    attempt: int
+    input: Ref
+    data: bytes | None
+    dependencies: tuple[Dependency, ...]
+    digest: str
+
+
+class Restore(Record, frozen=True):
+    """A session is its checkpoint, or without one its constructor, and the steps after that."""
+
+    checkpoint: Ref | None
+    step: int
+    replay: tuple[Replay, ...]
+
+
 class Dispatch(Message, frozen=True):
     ticket: int
     attempt: int
@@ -92,6 +123,15 @@ class Dispatch(Message, frozen=True):
     dependencies: tuple[Dependency, ...] = ()
     port: int = 0
     """The port that a service had before, to be used again if it is free."""
+    restore: Restore | None = None
+    within: int = 0
+    """For a call: the ticket of its session's generation."""
+
+
+class Park(Message, frozen=True):
+    """After the calls that were sent: checkpoint the session, and end its runner."""
+
+    ticket: int
 
 
 class Stop(Message, frozen=True):
@@ -127,6 +167,21 @@ class Cancel(Message, frozen=True):
     jobs: tuple[Id, ...]
 
 
+class CloseSession(Message, frozen=True):
+    """Once the calls before this have finished."""
+
+    session: Id
+
+
+class ParkSession(Message, frozen=True):
+    session: Id
+
+
+class Drain(Message, frozen=True):
+    workers: tuple[Name, ...]
+    undo: bool = False
+
+
 class GetStatus(Message, frozen=True):
     pass
 
@@ -148,6 +203,8 @@ class GetJobs(Message, frozen=True):
     limit: Count = 100
     before: Count = 0
     """Continues a listing: only jobs submitted before this sequence number."""
+    sessions: bool = False
+    """Only sessions."""
 
 
 class GetExplanation(Message, frozen=True):
@@ -173,7 +230,7 @@ class Ask(Message, frozen=True):
 
 
 class Problem(Record, frozen=True):
-    kind: Literal["unknown", "expired", "invalid"]
+    kind: Literal["unknown", "expired", "invalid", "closed"]
     text: str
 
 
@@ -198,7 +255,9 @@ class Answer(Message, frozen=True):
     output: OutputPage | None = None
 
 
-FromWorker = WorkerHello | Ended | Output | Listening | Memory | Leaving
-ToWorker = Welcome | Dispatch | Stop
-FromClient = ClientHello | Define | Submit | Watch | Cancel | Ask
+FromWorker = WorkerHello | Ended | Output | Listening | Opened | Pinned | Memory | Leaving
+ToWorker = Welcome | Dispatch | Stop | Park
+FromClient = (
+    ClientHello | Define | Submit | Watch | Cancel | CloseSession | ParkSession | Drain | Ask
+)
 ToClient = Welcome | Finished | Answer

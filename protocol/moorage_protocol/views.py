@@ -7,10 +7,10 @@ from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.capabilities.report import Report
 from moorage_protocol.events import Rule
 from moorage_protocol.record import Record
-from moorage_protocol.work import Ending, Hold, Resident
+from moorage_protocol.work import Ending, Hold, Recovery, Resident
 
 WorkerPhase = Literal["present", "rejoining", "leaving", "away"]
-JOB_STATES = ("blocked", "queued", "running", "backoff")
+JOB_STATES = ("blocked", "queued", "running", "backoff", "parked")
 FINAL_STATES = ("succeeded", "failed", "cancelled", "refused")
 
 
@@ -31,7 +31,7 @@ class Status(View, frozen=True):
 
 class WorkerInfo(View, frozen=True):
     id: str
-    state: WorkerPhase
+    state: WorkerPhase | Literal["draining", "drained"]
     host: str
     pid: int
     model: str
@@ -57,6 +57,22 @@ class AttemptInfo(View, frozen=True):
     rule: Rule
     placed: int
     ending: Ending | None
+    notes: tuple[str, ...] = ()
+
+
+class SessionInfo(View, frozen=True):
+    recovery: Recovery
+    generation: int
+    steps: int
+    checkpoint_step: int | None
+    checkpoint_bytes: int
+    unchecked_steps: int
+    """Those since the checkpoint whose results a replay cannot compare."""
+    pending_calls: int
+    pinned: bool
+    """It cannot leave its worker: its recovery is "none", and it cannot be pickled."""
+    last_active: int
+    memory: int
 
 
 class JobInfo(View, frozen=True):
@@ -74,6 +90,8 @@ class JobInfo(View, frozen=True):
     simulated: bool
     address: str | None
     cause: str
+    session: SessionInfo | None = None
+    call_of: str | None = None
 
 
 class ClassVerdict(View, frozen=True):

@@ -14,6 +14,9 @@ _ENDINGS = {
     "stopped": "was stopped",
     "crashed": "lost its runner",
     "lost": "lost its worker",
+    "unsaved": "left its session in a state that cannot be checkpointed",
+    "parked": "was parked",
+    "diverged": "diverged",
     "returned": "was handed back",
 }
 _RULES = {
@@ -21,6 +24,7 @@ _RULES = {
     "best_fit": "the worker whose free memory fits it best",
     "resident": "the worker that has its resident object",
     "host": "a host with CPUs to spare; it holds no device",
+    "session": "the worker of its session",
     "ahead": "queued behind short jobs on the least loaded worker",
 }
 
@@ -37,11 +41,12 @@ def ending_text(ending: Ending) -> str:
     return _ENDINGS[ending.status] + (f": {ending.detail}" if ending.detail else "")
 
 
-def _attempt_lines(attempt: AttemptInfo) -> list[str]:
+def _attempt_lines(attempt: AttemptInfo, noun: str) -> list[str]:
     device = model_text(attempt.model, attempt.simulated)
     lines = [
-        f"attempt {attempt.number} on {attempt.worker}, {device} (event {attempt.ticket})",
+        f"{noun} {attempt.number} on {attempt.worker}, {device} (event {attempt.ticket})",
         f"  chosen as {_RULES[attempt.rule]}",
+        *(f"  {note}" for note in attempt.notes),
     ]
     if ending := attempt.ending:
         took = f" ({show_seconds(ending.micros / 1e6)})" if ending.micros else ""
@@ -59,8 +64,9 @@ def explanation_text(explanation: Explanation) -> str:
     lines += explanation.reasons
     if explanation.attempts:
         lines.append(f"needs: {explanation.needs}")
+    noun = "generation" if explanation.job and explanation.job.session else "attempt"
     for attempt in explanation.attempts:
-        lines += _attempt_lines(attempt)
+        lines += _attempt_lines(attempt, noun)
     if explanation.error:
         lines.append(explanation.error.rstrip())
     return "\n".join(lines)

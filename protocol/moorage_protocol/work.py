@@ -11,8 +11,8 @@ Id = Annotated[str, Meta(min_length=1, max_length=64)]
 Digest = Annotated[str, Meta(min_length=64, max_length=64)]
 Priority = Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)]
 
-Hold = Literal["whole", "share", "host"]
-"""What an attempt occupies: a worker, some of a worker's memory, or only its host's resources."""
+Hold = Literal["whole", "share", "host", "session"]
+"""What an attempt occupies: a worker, some of its memory, only host resources, or its session."""
 
 Status = Literal[
     "succeeded",
@@ -24,9 +24,16 @@ Status = Literal[
     "stopped",
     "crashed",  # Its runner died.
     "lost",  # Its worker did, or shut down.
+    "unsaved",  # A call after which its session could not be checkpointed, and had to be.
+    "parked",
+    "diverged",
     "returned",  # Handed back before it started; it does not count.
 ]
-Phase = Literal["blocked", "queued", "running", "settling", "backoff"]
+Phase = Literal["blocked", "queued", "running", "settling", "backoff", "parked"]
+Kind = Literal["function", "command", "session", "call"]
+Recovery = Literal["replay", "checkpoint", "none"]
+STEPS = ("succeeded", "raised")
+"""A call that ends so has changed its session for good."""
 Final = Literal["succeeded", "failed", "cancelled", "refused"]
 
 
@@ -41,9 +48,11 @@ class Ref(Record, frozen=True):
     size: Count
 
 
-class SessionStep(Record, frozen=True):
-    session: Id
-    number: Count
+class SessionTerms(Record, frozen=True):
+    recovery: Recovery
+    checkpoint_steps: Count
+    checkpoint_ms: Count
+    idle_ms: Count = 0
 
 
 class Work(Record, frozen=True):
@@ -61,7 +70,7 @@ class Work(Record, frozen=True):
     memory: Count = 0
     cpus: Count = 0
     host_memory: Count = 0
-    kind: Literal["function", "command"] = "function"
+    kind: Kind = "function"
     retries: Count = 0
     timeout_ms: Count = 0
     priority: Priority = 0
@@ -73,7 +82,10 @@ class Work(Record, frozen=True):
     snapshot: Ref | None = None
     resident: Name = ""
     service: bool = False
-    step: SessionStep | None = None
+    terms: SessionTerms | None = None
+    """Of a session, which is a job that holds an object. Each attempt at it is a generation."""
+    session: Annotated[str, Meta(max_length=64)] = ""
+    """Of a call: the session that it is a step of."""
 
 
 class Ending(Record, frozen=True):
@@ -85,6 +97,10 @@ class Ending(Record, frozen=True):
     """The result, or the error's text and pickle."""
     exit_code: Annotated[int, Meta(ge=-256, le=256)] = 0
     detail: Name = ""
+    digest: Name = ""
+    """Of a call: its result's salted structural digest, if it has one."""
+    checkpoint: Ref | None = None
+    """The session's state after this call, or when it was parked. Always a file."""
 
 
 class Outcome(Record, frozen=True):
@@ -94,7 +110,7 @@ class Outcome(Record, frozen=True):
     ending: Ending | None = None
     """That of the last attempt, if it settled the matter."""
     dependency: str = ""
-    """The job whose failure this one inherits."""
+    """The job whose failure this one inherits, or the session that ended before this call."""
     fleet: tuple[tuple[str, int], ...] = ()
     """For a refusal: each class of worker that there was, and its size."""
 

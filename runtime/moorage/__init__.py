@@ -5,6 +5,7 @@ from moorage.client.client import Client
 from moorage.client.entry import connect, local
 from moorage.client.job import Job
 from moorage.client.objects import ObjectRef
+from moorage.client.session import Session
 from moorage.errors import (
     ClientClosed,
     CommandFailed,
@@ -15,6 +16,9 @@ from moorage.errors import (
     JobTimedOut,
     ResultExpired,
     RunnerDied,
+    SessionClosed,
+    SessionDiverged,
+    SessionLost,
     StartFailed,
     UnknownJob,
     Unreachable,
@@ -69,6 +73,10 @@ __all__ = [
     "RequiredCapabilities",
     "ResultExpired",
     "RunnerDied",
+    "Session",
+    "SessionClosed",
+    "SessionDiverged",
+    "SessionLost",
     "StartFailed",
     "Status",
     "UnknownJob",

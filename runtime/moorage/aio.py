@@ -19,6 +19,7 @@ import sniffio
 from moorage.client import client as blocking_client
 from moorage.client import entry
 from moorage.client import job as blocking_job
+from moorage.client import session as blocking_session
 from moorage.client.objects import ObjectRef
 from moorage.client.options import Given, several
 from moorage_protocol.capabilities.needs import Needs
@@ -115,6 +116,48 @@ class Job(Pointer, Generic[T]):
         return repr(self.blocking)
 
 
+class Session:
+    """See `moorage.Session`, which `blocking` is. Use it with `async with`."""
+
+    def __init__(self, session: blocking_session.Session) -> None:
+        self.blocking, self.id, self.name = session, session.id, session.name
+
+    def options(self, **given: Any) -> "Session":
+        return Session(self.blocking.options(**given))
+
+    async def call(
+        self, method: str | Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Job[Any]:
+        return Job(await _in_thread(self.blocking.call, method, *args, **kwargs))
+
+    async def info(self) -> JobInfo:
+        return await _in_thread(self.blocking.info)
+
+    async def explain(self) -> Explanation:
+        return await _in_thread(self.blocking.explain)
+
+    async def logs(self) -> str:
+        return await _in_thread(self.blocking.logs)
+
+    async def park(self) -> None:
+        await _in_thread(self.blocking.park)
+
+    async def close(self) -> None:
+        await _in_thread(self.blocking.close)
+
+    async def cancel(self) -> bool:
+        return await _in_thread(self.blocking.cancel)
+
+    async def __aenter__(self) -> "Session":
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            await self.close()
+        else:
+            self.blocking.__exit__(kind)
+
+
 class Client:
     """See `moorage.Client`, which `blocking` is."""
 
@@ -135,6 +178,20 @@ class Client:
     ) -> AsyncIterator[T]:
         async for value in _iterate(await _in_thread(self.blocking.map, fn, *iterables, **how)):
             yield value
+
+    async def session(self, cls: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Session:
+        return Session(await _in_thread(self.blocking.session, cls, *args, **kwargs))
+
+    async def attach(self, session: str | JobInfo) -> Session:
+        return Session(await _in_thread(self.blocking.attach, session))
+
+    async def sessions(self, *, ended: bool = False) -> list[JobInfo]:
+        return await _in_thread(self.blocking.sessions, ended=ended)
+
+    async def drain(
+        self, where: str, *, wait: bool = False, undo: bool = False
+    ) -> list[WorkerInfo]:
+        return await _in_thread(self.blocking.drain, where, wait=wait, undo=undo)
 
     async def put(self, value: object) -> ObjectRef:
         return await _in_thread(self.blocking.put, value)

@@ -64,3 +64,15 @@ class DependencyFailed(JobFailed):
     """A job that this one depends on did not succeed. `dependency` is its id."""
 
     dependency: str
+
+
+class SessionLost(JobFailed):
+    """A session's state is gone, and cannot be rebuilt."""
+
+
+class SessionDiverged(SessionLost):
+    """Replaying a session gave another result than the recorded one."""
+
+
+class SessionClosed(Error):
+    """The session was closed, cancelled or expired before this call."""

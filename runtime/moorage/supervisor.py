@@ -19,6 +19,8 @@ log = logging.getLogger("moorage")
 
 COORDINATOR, WORKER = "moorage.coordinator", "moorage_workers.worker"
 _STEADY = 10.0
+_CHECKPOINTS = 300.0
+"""How long a worker that is stopping may take to checkpoint its sessions."""
 
 
 def _visible_gpus() -> list[tuple[str, str]]:
@@ -141,7 +143,7 @@ class Supervisor:
             process.terminate()
         for process in processes:
             try:
-                process.communicate(timeout=self._grace + 15)
+                process.communicate(timeout=self._grace + _CHECKPOINTS)
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.communicate()

@@ -6,5 +6,18 @@ from pathlib import Path
 def test_the_demo(tmp_path):
     demo = Path(__file__).parents[2] / "examples/demo.py"
     printed = subprocess.check_output([sys.executable, demo], cwd=tmp_path, text=True)
-    for line in ("system 3", "memory: needs 4.0 TiB", "lost its worker", "form one chain"):
+    for line in (
+        "system 3",
+        "memory: needs 4.0 TiB",
+        "lost its worker",
+        "8 steps replayed",
+        "form one chain",
+    ):
+        assert line in printed
+
+
+def test_the_session_example(tmp_path):
+    example = Path(__file__).parents[2] / "examples/session.py"
+    printed = subprocess.check_output([sys.executable, example], cwd=tmp_path, text=True)
+    for line in ("301 steps", "36 steps replayed", "its worker was drained"):
         assert line in printed

@@ -30,13 +30,13 @@ def perform(core, names, verb, *words):
                 device = msgspec.structs.replace(offered.device, memory=parse_bytes(limit, ""))
                 offered = msgspec.structs.replace(offered, device=device)
             core.join(plain[0], offered, **named)
-        case "submit":
+        case "submit" | "session":
             needs = Needs.parse(named.pop("needs", ""))
             if "after" in named:
                 named["after"] = tuple(named["after"].split(","))
-            core.submit(plain[0], needs, **named)
-        case "end":
-            core.end(*plain, **named)
+            getattr(core, verb)(plain[0], needs, **named)
+        case "end" | "call" | "opened":
+            getattr(core, verb)(*plain, **named)
         case "memory":
             held = (Resident("default", named["resident"], 1),) if named else ()
             core.record(e.MemoryChanged(plain[0], parse_bytes(plain[1], ""), held))
@@ -50,6 +50,9 @@ def perform(core, names, verb, *words):
                 "overdue": e.WorkerOverdue,
                 "leaving": e.WorkerLeaving,
                 "cancel": e.CancelRequested,
+                "rested": e.SessionRested,
+                "close": e.CloseRequested,
+                "drain": e.DrainRequested,
                 "elapsed": e.BackoffElapsed,
             }
             core.record(facts[verb](*plain))

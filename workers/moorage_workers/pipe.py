@@ -9,13 +9,17 @@ After each job the runner writes a marker to its stdout and stderr, and then its
 
 import struct
 from collections.abc import Iterator
+from typing import Literal
 
 import msgspec
 
 from moorage_protocol.capabilities.profile import DeviceProfile
-from moorage_protocol.messages import Dependency
+from moorage_protocol.messages import Dependency, Restore
 from moorage_protocol.record import Record
-from moorage_protocol.work import Ending, Ref
+from moorage_protocol.work import Ending, Ref, SessionTerms
+
+Action = Literal["run", "open", "call", "park"]
+"""A function job is run. The others are done to a session, which has a runner to itself."""
 
 TICKET = struct.Struct("<Q")
 _encode = msgspec.msgpack.Encoder().encode
@@ -45,6 +49,9 @@ class Run(Record, frozen=True, tag=True):
     dependencies: tuple[Dependency, ...] = ()
     snapshot: bytes = b""
     """The folder of its unpacked code."""
+    action: Action = "run"
+    terms: SessionTerms | None = None
+    restore: Restore | None = None
 
 
 class Ready(Record, frozen=True, tag=True):

@@ -19,10 +19,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 _command: Callable[..., None]
-for _command in (daemons.up, daemons.coordinator, daemons.worker, daemons.doctor):
+for _command in (daemons.up, daemons.coordinator, daemons.worker, daemons.drain, daemons.doctor):
     app.command()(_command)
 app.command(context_settings={"allow_interspersed_args": False})(jobs.run)
-for _command in (reports.status, reports.workers, reports.jobs, reports.explain):
+for _command in (reports.status, reports.workers, reports.jobs, reports.sessions, reports.explain):
     app.command()(_command)
 for _command in (jobs.logs, jobs.wait, jobs.cancel, audit.events):
     app.command()(_command)

@@ -13,8 +13,8 @@ import msgspec
 import typer
 
 from moorage import settings
-from moorage.cli.flags import Config, Connect, Dir, Json, Option
-from moorage.cli.printing import print_json
+from moorage.cli.flags import Config, Connect, Dir, Json, Option, client_for
+from moorage.cli.printing import print_json, print_table
 from moorage.client.entry import STARTING, open_connection
 from moorage.supervisor import WORKER, Supervisor, plan_workers
 from moorage_protocol.errors import Error, InvalidValue
@@ -157,6 +157,21 @@ def worker(
     if len(plans) == 1:
         os.execv(sys.executable, command(WORKER, plans[0]))
     _supervise(chosen, coordinator=False)
+
+
+def drain(
+    where: Annotated[str, typer.Argument(metavar="WORKER|HOST")],
+    wait: Annotated[bool, Option("--wait", help="Until running jobs have finished too.")] = False,
+    undo: Annotated[bool, Option("--undo", help="Let it take work again.")] = False,
+    dir: Dir = None,
+    json: Json = False,
+    connect: Connect = None,
+    config: Config = None,
+) -> None:
+    """Give a worker no new work, and move its sessions and services."""
+    with client_for(dir, connect, config) as client:
+        found = client.drain(where, wait=wait, undo=undo)
+    print_json(found) if json else print_table(found)
 
 
 def _directory(home: Home) -> Finding:

@@ -68,6 +68,19 @@ def jobs(
         print("There are older ones: raise --limit, or filter.")
 
 
+def sessions(
+    ended: Annotated[bool, Option("--all", help="Also those that have ended.")] = False,
+    dir: Dir = None,
+    json: Json = False,
+    connect: Connect = None,
+    config: Config = None,
+) -> None:
+    """List the open sessions, the newest first."""
+    with client_for(dir, connect, config) as client:
+        found = client.sessions(ended=ended)
+    print_json(found) if json else print_table(found)
+
+
 def explain(
     job: Annotated[str | None, typer.Argument(metavar="[ID]")] = None,
     needs: flags.NeedsText = None,

@@ -10,19 +10,22 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
-from moorage.client import batches, functions
+import msgspec
+
+from moorage.client import batches, draining, functions
 from moorage.client.connection import Connection
-from moorage.client.display import Jobs, Workers
+from moorage.client.display import Jobs, Sessions, Workers
 from moorage.client.job import Job
 from moorage.client.lifetime import Lifetime
 from moorage.client.objects import ObjectRef
 from moorage.client.options import Given, Options, read_needs, read_tags, several
-from moorage.client.submission import Packer
+from moorage.client.sender import Sender
+from moorage.client.session import Session
 from moorage.errors import ClientClosed
-from moorage_protocol import codec, ids
+from moorage_protocol import codec
 from moorage_protocol import messages as m
 from moorage_protocol.capabilities.needs import Needs, read_count, read_text
-from moorage_protocol.errors import Error, unknown
+from moorage_protocol.errors import Error, InvalidValue, unknown
 from moorage_protocol.views import (
     FINAL_STATES,
     JOB_STATES,
@@ -33,6 +36,7 @@ from moorage_protocol.views import (
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_ALL = 1 << 31
 Named = Job[Any] | JobInfo | str
 
 
@@ -44,11 +48,7 @@ class Client(Executor):
         self._lifetime = lifetime
         self._is_view = False
         self.tenant = tenant
-        self._set_options(Options())
-
-    def _set_options(self, options: Options) -> None:
-        self._options = options
-        self._packer = Packer(self._connection.files, self.tenant, self._connection.user, options)
+        self._sender = Sender(connection, lifetime, tenant, Options())
 
     @property
     def dir(self) -> Path:
@@ -59,33 +59,36 @@ class Client(Executor):
         """This client, with other options for the jobs that are submitted through it."""
         view = copy.copy(self)
         view._is_view = True
-        options = self._options.changed(given)
-        if any(len(job) != ids.LENGTH for job in options.after):
-            whole = [job if len(job) == ids.LENGTH else self._info(job).id for job in options.after]
-            options = options.changed({"after": whole})
-        view._set_options(options)
+        view._sender = self._sender.changed(given)
         return view
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
         """Run `fn(*args, **kwargs)` on a worker. Returns at once; see `Job.accepted`."""
-        return self._send(self._packer.call(fn, args, kwargs), self._packer.function_needs[0])
+        return self._sender.send(self._sender.packer.call(fn, args, kwargs))
 
     def run(self, command: Sequence[str | os.PathLike[str]]) -> Job[int]:
         """Run a program, without a shell. A status other than 0 raises `CommandFailed`."""
-        return self._send(self._packer.command(command), self._packer.command_needs[0])
+        return self._sender.send(self._sender.packer.command(command))
 
-    def _send(self, submit: m.Submit, needs: Needs) -> Job[Any]:
-        if not self._lifetime.accepting:
-            raise ClientClosed("cannot submit after the client was shut down")
-        job = self._new_job(submit.work.id, submit.work.name, awaited=not submit.work.service)
-        self._connection.post(self._connection.exchange.submit, submit, needs, job)
-        return job
+    def session(self, cls: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Session:
+        """Build `cls(*args, **kwargs)` in a runner of its own, where it stays for later calls.
 
-    def _new_job(self, job_id: str, name: str, awaited: bool) -> Job[Any]:
-        job: Job[Any] = Job(self._connection, job_id, name, awaited)
-        if self._lifetime.jobs is not None:
-            self._lifetime.jobs.add(job)
-        return job
+        Returns at once. If it cannot be built, its calls raise the reason.
+        """
+        submit = self._sender.packer.call(cls, args, kwargs, kind="session")
+        return self._session(self._sender.send(submit))
+
+    def attach(self, session: str | JobInfo) -> Session:
+        """A session from any client: by its id, a unique start or end of that, or its name."""
+        info = session if isinstance(session, JobInfo) else self._sender.info(session)
+        if not info.session:
+            raise InvalidValue(f"{info.id} is a {info.kind}, not a session")
+        return self._session(self._sender.follow(info))
+
+    def _session(self, job: Job[None]) -> Session:
+        options = self._sender.options
+        for_calls = Options(timeout=options.timeout, retries=options.retries)
+        return Session(job, self._sender.using(for_calls))
 
     def map(
         self,
@@ -100,7 +103,7 @@ class Client(Executor):
 
         Without `buffersize`, all are submitted at once. Closing the iterator cancels the rest.
         """
-        packer, key = self._packer, self._options.key
+        packer, key = self._sender.packer, self._sender.options.key
         name, code = functions.describe(fn)
         label = name, functions.code_digest(code.encode(), str(chunksize).encode())
 
@@ -110,9 +113,9 @@ class Client(Executor):
                 message = packer.call(codec.call_each, (fn, chunk), {}, label, item_key)
             else:
                 message = packer.call(fn, chunk[0], {}, None, item_key)
-            return self._send(message, packer.function_needs[0])
+            return self._sender.send(message)
 
-        title = (self._options.name or name) if progress else None
+        title = (self._sender.options.name or name) if progress else None
         # Keyed jobs go on: a later run is meant to find their results.
         cancel = (lambda _: None) if key else self._request_cancel
         return batches.start(submit, cancel, iterables, timeout, chunksize, buffersize, title)
@@ -121,21 +124,13 @@ class Client(Executor):
         """Store `value` once, for any number of jobs to take as an argument."""
         return ObjectRef(self._connection.files.store_file(codec.dumps(value)))
 
-    def _info(self, job_id: str) -> JobInfo:
-        return self._connection.ask(m.GetJob(read_text(job_id, "job id"))).jobs[0]
-
-    def _follow(self, info: JobInfo) -> Job[Any]:
-        job = self._new_job(info.id, info.name, awaited=False)
-        job._accepted = info.state != "refused"
-        self._connection.post(self._connection.exchange.watch, job)
-        return job
-
     def job(self, job_id: str | JobInfo) -> Job[Any]:
         """A job from any client and any time: by its id, or a unique start or end of that.
 
         An unfinished job can also be found by a name that no other one has.
         """
-        return self._follow(job_id if isinstance(job_id, JobInfo) else self._info(job_id))
+        info = job_id if isinstance(job_id, JobInfo) else self._sender.info(job_id)
+        return self._sender.follow(info)
 
     def jobs(
         self,
@@ -151,16 +146,27 @@ class Client(Executor):
         for word in set(states).difference(JOB_STATES, FINAL_STATES):
             raise unknown("state", word, (*JOB_STATES, *FINAL_STATES))
         filters = read_text(name or "", "name"), read_tags(tags or ()), states
-        user = read_text(user or "", "user")
-        most = 1 << 31 if limit is None else read_count(limit, "limit")
-        found = Jobs()
-        before = 0
-        while len(found) < most:
-            answer = self._connection.ask(m.GetJobs(*filters, user, most - len(found), before))
-            found += answer.jobs
-            if not (before := answer.before):
-                break
-        return found
+        most = _ALL if limit is None else read_count(limit, "limit")
+        return Jobs(self._list(m.GetJobs(*filters, read_text(user or "", "user"), most)))
+
+    def sessions(self, *, ended: bool = False) -> Sessions:
+        """The open sessions, the newest first; with `ended`, all that there have been."""
+        states = () if ended else JOB_STATES
+        return Sessions(self._list(m.GetJobs(states=states, limit=_ALL, sessions=True)))
+
+    def _list(self, question: m.GetJobs) -> Iterator[JobInfo]:
+        while question.limit:
+            answer = self._connection.ask(question)
+            yield from answer.jobs
+            left = question.limit - len(answer.jobs) if answer.before else 0
+            question = msgspec.structs.replace(question, limit=left, before=answer.before)
+
+    def drain(self, where: str, *, wait: bool = False, undo: bool = False) -> Workers:
+        """Give a worker, or a host's workers, no new work, and move their sessions and services.
+
+        Returns those workers once the sessions have left; with `wait`, once all jobs have.
+        """
+        return draining.drain(self._connection, self.workers, self.sessions, where, wait, undo)
 
     def cancel(self, jobs: Named | Iterable[Named]) -> list[Job[Any]]:
         """Cancel many jobs at once, and wait for their outcomes. Returns those now cancelled."""
@@ -178,7 +184,7 @@ class Client(Executor):
 
     def explain(self, needs: Needs | str | None = None) -> Explanation:
         """A dry run: which workers could run a job with these needs, and why others could not."""
-        wanted = self._options.needs if needs is None else read_needs(needs)
+        wanted = self._sender.options.needs if needs is None else read_needs(needs)
         explanation = self._connection.ask(m.GetExplanation(needs=wanted)).explanation
         assert explanation
         return explanation

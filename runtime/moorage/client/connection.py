@@ -14,7 +14,7 @@ from typing import Any
 import zmq
 
 from moorage.client.exchange import Exchange, Watcher
-from moorage.errors import ClientClosed, ResultExpired, UnknownJob
+from moorage.errors import ClientClosed, ResultExpired, SessionClosed, UnknownJob
 from moorage_protocol import frames, sockets
 from moorage_protocol import messages as m
 from moorage_protocol.errors import Error, InvalidValue
@@ -23,7 +23,12 @@ from moorage_protocol.ids import new_id
 from moorage_protocol.payloads import PayloadFiles
 from moorage_protocol.sockets import NOBLOCK, Socket, has_input
 
-_PROBLEMS = {"unknown": UnknownJob, "expired": ResultExpired, "invalid": InvalidValue}
+_PROBLEMS = {
+    "unknown": UnknownJob,
+    "expired": ResultExpired,
+    "invalid": InvalidValue,
+    "closed": SessionClosed,
+}
 
 
 def error_of(problem: m.Problem) -> Error:
@@ -76,6 +81,9 @@ class Connection:
             if not self._rung:
                 self._rung = True
                 os.eventfd_write(self._bell, 1)
+
+    def tell(self, message: m.Message) -> None:
+        self.post(self.exchange.dialer.send, message)
 
     def ask(self, question: m.Question, timeout: float | None = None) -> m.Answer:
         """Waits through a restart of the coordinator."""

@@ -58,3 +58,17 @@ class Workers(Table[WorkerInfo]):
         "resident": lambda w: ", ".join(resident.key for resident in w.residents),
         "labels": lambda w: ", ".join("=".join(filter(None, pair)) for pair in w.report.labels),
     }
+
+
+class Sessions(Table[JobInfo]):
+    columns: ClassVar = {
+        "session": Jobs.columns["job"],
+        **{column: Jobs.columns[column] for column in ("name", "user", "worker")},
+        "state": lambda job: job.cause if job.state == "succeeded" else job.state,
+        "recovery": lambda job: job.session.recovery,
+        "generation": lambda job: job.session.generation,
+        "steps": lambda job: job.session.steps,
+        "checkpoint": lambda job: job.session.checkpoint_step,
+        "pending": lambda job: job.session.pending_calls,
+        "active": lambda job: utc(job.session.last_active)[:19] + "Z",
+    }

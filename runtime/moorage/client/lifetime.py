@@ -56,6 +56,8 @@ class Lifetime:
     def _tear_down(self, keep_results: bool) -> None:
         atexit.unregister(self._at_exit)
         try:
+            if self.jobs is not None and not self._connection.failure:
+                self._abandon_sessions()
             self._connection.close()
             if keep_results and self.jobs:
                 self._read_large_results(list(self.jobs))
@@ -63,6 +65,14 @@ class Lifetime:
             if stop := self._stop_cluster:
                 self._stop_cluster = None
                 stop()
+
+    def _abandon_sessions(self) -> None:
+        """The workers would checkpoint them, into a directory that is about to be deleted."""
+        connection = self._connection
+        if jobs := [job.id for job in connection.watchers()]:
+            with contextlib.suppress(Error):
+                connection.post(connection.exchange.cancel, jobs)
+            connection.wait_until_settled(1)
 
     @staticmethod
     def _read_large_results(jobs: list[Job[Any]]) -> None:

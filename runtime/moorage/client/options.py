@@ -5,7 +5,7 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, get_args
 
 from moorage.client.code import Code
 from moorage.client.job import Job
@@ -14,6 +14,7 @@ from moorage_protocol.capabilities.needs import Needs, read_count, read_flag, re
 from moorage_protocol.capabilities.required import RequiredCapabilities
 from moorage_protocol.errors import InvalidValue, unknown
 from moorage_protocol.units import parse_seconds
+from moorage_protocol.work import Recovery
 
 StrPath = str | os.PathLike[str]
 
@@ -36,6 +37,10 @@ class Given(TypedDict, total=False):
     after: Job[Any] | str | Iterable[Job[Any] | str] | None
     resident: str | None
     restart: Literal["always", "never"] | None
+    recovery: Recovery | None
+    checkpoint_every: int | None
+    checkpoint_after: float | str | None
+    idle_timeout: float | str | None
 
 
 def read_needs(value: object, option: str = "needs") -> Needs:
@@ -122,6 +127,18 @@ def _restart(value: object, option: str) -> bool:
     return value == "always"
 
 
+def _recovery(value: object, option: str) -> object:
+    if value not in get_args(Recovery):
+        raise unknown(option, str(value), get_args(Recovery))
+    return value
+
+
+def _steps(value: object, option: str) -> int:
+    if not (count := read_count(value, option)):
+        raise InvalidValue(f"{option}: give 1 or more steps")
+    return count
+
+
 _READERS: dict[str, Callable[[Any, str], object]] = {
     "needs": read_needs,
     "retries": read_count,
@@ -138,6 +155,10 @@ _READERS: dict[str, Callable[[Any, str], object]] = {
     "after": _after,
     "resident": read_text,
     "restart": _restart,
+    "recovery": _recovery,
+    "checkpoint_every": _steps,
+    "checkpoint_after": parse_seconds,
+    "idle_timeout": parse_seconds,
 }
 
 
@@ -158,6 +179,10 @@ class Options:
     after: tuple[str, ...] = ()
     resident: str = ""
     restart: bool = False
+    recovery: Recovery = "replay"
+    checkpoint_every: int = 1000
+    checkpoint_after: float = 60
+    idle_timeout: float = 0
 
     def changed(self, given: Mapping[str, object]) -> "Options":
         changes: dict[str, Any] = {}

@@ -17,6 +17,11 @@ _FAILURES: dict[str, type[errors.JobFailed]] = {
     "device_fault": errors.DeviceFault,
     "crashed": errors.RunnerDied,
     "lost": errors.WorkerLost,
+    "diverged": errors.SessionDiverged,
+}
+_WHY_LOST = {
+    True: '\nIt has recovery="none". With "replay" or "checkpoint" it would be rebuilt.',
+    False: "\nThat happened too many times in a row.",
 }
 
 
@@ -29,7 +34,8 @@ def _parts(finished: Finished, ref: Ref, files: PayloadFiles) -> list[memoryview
 def value_of(finished: Finished, files: PayloadFiles) -> Any:
     """Raises what keeps the value from being read here."""
     assert finished.outcome
-    assert finished.outcome.ending
+    if finished.outcome.ending is None:  # A session, which was closed.
+        return None
     if (ref := finished.outcome.ending.payload) is None:
         return 0
     parts = _parts(finished, ref, files)
@@ -60,10 +66,14 @@ def failure_of(finished: Finished, files: PayloadFiles) -> BaseException:
         if ending.status == "raised":
             return codec.load_error(parts, f"job {job.id} on {job.worker}")
         kind = _FAILURES.get(ending.status, errors.JobFailed)
-        if kind is errors.JobExited and job.kind != "function":
+        if kind is errors.JobExited and job.kind in ("command", "service"):
             kind = errors.CommandFailed
+        if job.session and ending.status in ("crashed", "lost", "stopped", "parked"):
+            kind = errors.SessionLost
         tries = f", attempt {job.attempts}" if job.attempts > 1 else ""
         text = "".join(f"\n{bytes(part).decode(errors='replace').rstrip()}" for part in parts[:1])
+        if job.session and kind is errors.SessionLost:
+            text += _WHY_LOST[job.session.recovery == "none"]
         failure = kind(f"{explanation.summary} (on {job.worker}{tries}){text}")
         if isinstance(failure, errors.JobExited):
             failure.returncode = ending.exit_code

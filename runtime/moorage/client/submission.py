@@ -7,7 +7,7 @@ import site
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -22,10 +22,9 @@ from moorage_protocol.launch import Launch
 from moorage_protocol.messages import Submit
 from moorage_protocol.payloads import Part, PayloadFiles
 from moorage_protocol.record import digest_of
-from moorage_protocol.work import Ref, Work
+from moorage_protocol.work import Kind, Ref, SessionTerms, Work
 
-Kind = Literal["function", "command"]
-_RETRIES = {"function": 2, "command": 0}
+_RETRIES = {"function": 2, "command": 0, "session": 2, "call": 2}
 _VERSION = sys.version_info[0], sys.version_info[1]
 _SCRIPTS = (".py", ".sh")
 
@@ -83,14 +82,14 @@ class Packer:
 
     def __init__(self, files: PayloadFiles, tenant: str, user: str, options: Options) -> None:
         self._files, self._tenant, self._user, self._options = files, tenant, user, options
+        self._needs: dict[Kind, tuple[Needs, str]] = {}
 
-    @functools.cached_property
-    def function_needs(self) -> tuple[Needs, str]:
-        return _static(self._options.needs, not self._options.python)
-
-    @functools.cached_property
-    def command_needs(self) -> tuple[Needs, str]:
-        return _static(self._options.needs, False)
+    def needs_of(self, kind: Kind) -> tuple[Needs, str]:
+        """The static needs of such work, and their digest."""
+        if kind not in self._needs:
+            pinned = kind in ("function", "session") and not self._options.python
+            self._needs[kind] = _static(self._options.needs, pinned)
+        return self._needs[kind]
 
     def call(
         self,
@@ -99,6 +98,7 @@ class Packer:
         kwargs: dict[str, Any],
         label: tuple[str, str] | None = None,
         key: str = "",
+        kind: Kind = "function",
     ) -> Submit:
         """`label` is the name and code digest, if they are not the function's own."""
         options = self._options
@@ -123,7 +123,26 @@ class Packer:
             *codec.dump_arguments(args, kwargs, pointers),
         ]
         name, code = label or functions.describe(function)
-        return self._submit("function", name, code, parts, pointers, snapshot, key or options.key)
+        return self._submit(kind, name, code, parts, pointers, snapshot, key or options.key)
+
+    def step(
+        self,
+        session: str,
+        method: str | Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Submit:
+        pointers: list[str | Ref] = []
+        if isinstance(method, str):
+            name, code = method, functions.code_digest(method.encode(errors="replace"))
+            function: tuple[Part, Part] = (b"", codec.dumps(method)[0])
+        elif callable(method):
+            (name, code), function = functions.describe(method), functions.pickled(method, pointers)
+        else:
+            raise InvalidValue(f"{method!r} is neither a method's name nor a function")
+        parts = [b"", *function, *codec.dump_arguments(args, kwargs, pointers)]
+        key = self._options.key and f"{session}/{self._options.key}"
+        return self._submit("call", name, code, parts, pointers, None, key, session)
 
     def command(self, command: Sequence[str | os.PathLike[str]]) -> Submit:
         options = self._options
@@ -152,6 +171,7 @@ class Packer:
         pointers: list[str | Ref],
         snapshot: Snapshot | None,
         key: str,
+        session: str = "",
     ) -> Submit:
         options = self._options
         after = options.after
@@ -166,13 +186,13 @@ class Packer:
             options.name or _printable(name),
             code,
             ref,
-            (self.function_needs if kind == "function" else self.command_needs)[1],
+            self.needs_of(kind)[1],
             options.needs.memory,
             options.needs.cpus,
             options.needs.host_memory,
             kind,
             _RETRIES[kind] if options.retries is None else options.retries,
-            math.ceil(options.timeout * 1000),
+            0 if kind == "session" else math.ceil(options.timeout * 1000),
             options.priority,
             options.wait,
             options.tags,
@@ -181,8 +201,15 @@ class Packer:
             snapshot.ref if snapshot else None,
             options.resident,
             options.restart,
+            self._terms() if kind == "session" else None,
+            session,
         )
         return Submit(work, data)
+
+    def _terms(self) -> SessionTerms:
+        options = self._options
+        times = (math.ceil(t * 1000) for t in (options.checkpoint_after, options.idle_timeout))
+        return SessionTerms(options.recovery, options.checkpoint_every, *times)
 
     def _inputs(self, pointers: list[str | Ref]) -> tuple[tuple[str, ...], tuple[Ref, ...]]:
         targets = dict.fromkeys(pointers)

@@ -4,6 +4,8 @@ import heapq
 import os
 from collections import Counter
 
+import msgspec
+
 from moorage.core.explain import explain_job, explain_needs, job_info, worker_info
 from moorage.core.state import Job
 from moorage.log.archive import Archived
@@ -19,6 +21,7 @@ from moorage_protocol.views import (
     OutputPage,
     Status,
 )
+from moorage_protocol.work import Work
 
 _PAGE = 1000
 _CHAIN = 20
@@ -39,6 +42,8 @@ def _expiry(ledger: Ledger, entry: Archived, what: str) -> m.Problem | None:
 
 def finished(ledger: Ledger, entry: Archived) -> m.Finished:
     job_id, outcome = entry.job.work.id, entry.outcome
+    if outcome.dependency and outcome.dependency == entry.job.work.session:
+        return _too_late(ledger, entry)
     if outcome.ending and outcome.ending.payload:
         if problem := _expiry(ledger, entry, "result"):
             return m.Finished(job_id, outcome, problem=problem)
@@ -54,6 +59,17 @@ def finished(ledger: Ledger, entry: Archived) -> m.Finished:
     return m.Finished(job_id, outcome, data, explanation)
 
 
+def _too_late(ledger: Ledger, call: Archived) -> m.Finished:
+    """A call that its session did not live to take fails as the session did."""
+    job_id, session = call.job.work.id, ledger.archive.get(call.outcome.dependency)
+    if session and session.outcome.state in ("failed", "refused"):
+        return msgspec.structs.replace(finished(ledger, session), job=job_id)
+    text = f"session {call.outcome.dependency} is closing"
+    if session:
+        text = explain_job(ledger.cluster, session.job, session.outcome, session.time).summary
+    return m.Finished(job_id, call.outcome, problem=m.Problem("closed", text))
+
+
 def _find(ledger: Ledger, name: str) -> Job | Archived:
     """A job by its id, or by a start or end that only its id has; or if unfinished, by name."""
     live, part = ledger.cluster.state.jobs, name.strip().lower()
@@ -61,7 +77,9 @@ def _find(ledger: Ledger, name: str) -> Job | Archived:
         return found
     ids = [job for job in live if job.startswith(part) or job.endswith(part)] if part else []
     ids += ledger.archive.ids_like(part, 5) if part else []
-    ids = [job.work.id for job in live.values() if job.work.name == name] or ids
+    ids = [
+        job.work.id for job in live.values() if job.work.name == name and not job.work.session
+    ] or ids
     if len(ids) == 1:
         return _find(ledger, ids[0])
     if ids:
@@ -72,8 +90,8 @@ def _find(ledger: Ledger, name: str) -> Job | Archived:
 
 def _info(ledger: Ledger, found: Job | Archived) -> JobInfo:
     if isinstance(found, Job):
-        return job_info(ledger.cluster.state, found)
-    return job_info(ledger.cluster.state, found.job, found.outcome, found.time)
+        return job_info(ledger.cluster, found)
+    return job_info(ledger.cluster, found.job, found.outcome, found.time)
 
 
 def _error_text(ledger: Ledger, entry: Archived) -> str:
@@ -143,13 +161,16 @@ def _jobs(ledger: Ledger, asked: m.GetJobs) -> tuple[tuple[JobInfo, ...], int]:
             and (not asked.states or state in asked.states)
         )
 
+    def has_rest(work: Work) -> bool:
+        return tags.issubset(work.tags) and (work.terms is not None or not asked.sessions)
+
     found: dict[int, Job | Archived] = {}
     floor = 0
     if not asked.states or set(asked.states) & set(FINAL_STATES):
         for count, (seq, *columns, record) in enumerate(ledger.archive.newest(before, _SCAN), 1):
             if wanted(*columns):
                 entry = ledger.archive.decode(record)
-                if tags.issubset(entry.job.work.tags):
+                if has_rest(entry.job.work):
                     found[seq] = entry
             if count == _SCAN or len(found) >= limit:
                 floor = seq
@@ -157,7 +178,7 @@ def _jobs(ledger: Ledger, asked: m.GetJobs) -> tuple[tuple[JobInfo, ...], int]:
     for job in ledger.cluster.state.jobs.values():
         work = job.work
         in_range = floor < job.seq < before
-        if in_range and wanted(job.phase, work.name, work.submitter) and tags.issubset(work.tags):
+        if in_range and wanted(job.phase, work.name, work.submitter) and has_rest(work):
             found[job.seq] = job
     newest = heapq.nlargest(limit, found)
     if newest and len(newest) == limit:

@@ -36,6 +36,16 @@ class ClientDesk:
                     job = self._state.jobs.get(job_id)
                     if isinstance(message, m.Cancel) and job and not job.cancelling:
                         self._ledger.record(e.CancelRequested(job_id, peer.name or ""))
+            case m.CloseSession(session_id) | m.ParkSession(session_id):
+                job = self._state.jobs.get(session_id)
+                if job and job.session and not job.session.closing:
+                    closing = isinstance(message, m.CloseSession)
+                    request = e.CloseRequested if closing else e.ParkRequested
+                    self._ledger.record(request(session_id, peer.name or ""))
+            case m.Drain(names, undo):
+                for name in names:
+                    if (worker := self._state.workers.get(name)) and worker.drained == undo:
+                        self._ledger.record(e.DrainRequested(name, peer.name or "", undo))
             case m.Ask():
                 self._board.send(peer, answers.answer(self._ledger, message))
 

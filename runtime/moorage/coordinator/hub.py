@@ -7,6 +7,7 @@ import msgspec
 
 from moorage.coordinator import retention
 from moorage.coordinator.client_desk import ClientDesk
+from moorage.coordinator.idleness import expired, rested
 from moorage.coordinator.switchboard import Peer, Switchboard
 from moorage.coordinator.worker_desk import WorkerDesk
 from moorage.core.decide import POLICY
@@ -129,10 +130,15 @@ class Hub:
         ms = cluster.state.time + (self._now - self._advanced) * 1000
         while cluster.backoffs and cluster.backoffs[0][0] <= ms:
             self.ledger.record(e.BackoffElapsed(cluster.backoffs[0][1]))
+        if cluster.lanes:
+            for fact in rested(cluster, ms):
+                self.ledger.record(fact)
         if self._now - self._checked >= min(1.0, self._terms.lease / 10):
             self._checked = self._now
             self.workers.expire_leases(self._now, self._terms.lease)
             self._board.forget_silent(self._now - max(_FORGET, 2 * self._terms.lease))
+            for expiry in expired(cluster, ms):
+                self.ledger.record(expiry)
             self._expiring = True
         if self._expiring:
             self._expiring = retention.expire(self.ledger, self.retention_ms)

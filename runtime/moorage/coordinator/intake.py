@@ -7,7 +7,7 @@ from moorage_protocol.errors import InvalidValue
 from moorage_protocol.events import JobSubmitted
 from moorage_protocol.messages import Submit
 from moorage_protocol.payloads import PayloadFiles, is_file
-from moorage_protocol.work import Final, Ref
+from moorage_protocol.work import Final, Ref, Work
 
 
 def payload_problem(files: PayloadFiles, ref: Ref, data: bytes | None) -> str | None:
@@ -17,13 +17,29 @@ def payload_problem(files: PayloadFiles, ref: Ref, data: bytes | None) -> str | 
     return None if matches else "does not match its digest"
 
 
+def _check_call(ledger: Ledger, work: Work) -> None:
+    host = ledger.cluster.state.jobs.get(work.session)
+    if host is None and (entry := ledger.archive.get(work.session)):
+        host = entry.job
+    if host is None or host.session is None:
+        raise InvalidValue(f"there is no session {work.session}")
+    if host.work.tenant != work.tenant:
+        raise InvalidValue(f"session {work.session} belongs to the tenant {host.work.tenant}")
+    if work.memory or work.cpus or work.host_memory or work.priority or work.service:
+        raise InvalidValue("a call runs in its turn, with what its session holds")
+    if work.session in work.after:
+        raise InvalidValue("a call cannot wait for its own session to end")
+
+
 def take_in(ledger: Ledger, submit: Submit) -> JobSubmitted:
     """Check a new job, and put its payloads under its hold. Raises before it changes anything."""
     work, state, holdings = submit.work, ledger.cluster.state, ledger.holdings
     if work.needs not in state.needs:
         raise InvalidValue("its needs were never defined")
-    if work.step:
-        raise InvalidValue(f"there is no session {work.step.session}")
+    if (work.kind == "session") != bool(work.terms) or (work.kind == "call") != bool(work.session):
+        raise InvalidValue("its kind does not agree with its other fields")
+    if work.session:
+        _check_call(ledger, work)
     if problem := payload_problem(holdings.files, work.input, submit.data):
         raise InvalidValue(f"its input {problem}")
     shared = (*work.uses, work.snapshot) if work.snapshot else work.uses
@@ -38,7 +54,7 @@ def take_in(ledger: Ledger, submit: Submit) -> JobSubmitted:
             raise InvalidValue(f"it depends on job {other}, which this cluster does not know")
         settled.append((other, entry.outcome.state))
         ending = entry.outcome.ending
-        if work.kind == "function" and ending and ending.status == "succeeded" and ending.payload:
+        if work.kind != "command" and ending and ending.status == "succeeded" and ending.payload:
             if entry.seq <= state.expired_through:
                 raise InvalidValue(f"it depends on job {other}, whose result has expired")
             results.append((ending.payload, ledger.inline.get(entry.seq)))

@@ -4,9 +4,10 @@ import contextlib
 import itertools
 import shutil
 
+from moorage.core.state import Job
 from moorage.log.archive import Archived
 from moorage.log.ledger import Ledger
-from moorage_protocol.events import PayloadsExpired
+from moorage_protocol.events import PayloadsExpired, StepTaken
 from moorage_protocol.home import Home
 from moorage_protocol.payloads import is_file
 
@@ -22,6 +23,38 @@ def hand_over(ledger: Ledger, entry: Archived, dependents: set[str]) -> None:
             ledger.holdings.add(dependent, ending.payload, ledger.inline.get(entry.seq))
     if is_file(work.input):
         ledger.holdings.release(work.id, work.input)
+    if work.terms:
+        for owner in (steps_of(work.id), _state_of(work.id)):
+            ledger.holdings.release_all(owner)
+
+
+def steps_of(session: str) -> str:
+    """The holder of what a session's steps need to be taken again. It outlasts the calls."""
+    return f"{session}/steps"
+
+
+def _state_of(session: str) -> str:
+    return f"{session}/state"
+
+
+def keep_step(ledger: Ledger, step: StepTaken) -> None:
+    jobs, holdings = ledger.cluster.state.jobs, ledger.holdings
+    call, host = jobs[step.job], jobs[step.session]
+    if not host.session or not host.session.history:  # It is saved, or will never be replayed.
+        keep_checkpoint(ledger, host)
+        return
+    holdings.add(steps_of(step.session), call.work.input, ledger.inline.get(call.seq))
+    if call.work.uses or call.work.after:
+        holdings.copy(step.job, steps_of(step.session))
+
+
+def keep_checkpoint(ledger: Ledger, host: Job) -> None:
+    """If a session has a new checkpoint, hold that, and let go of all that it replaces."""
+    session, holdings = host.session, ledger.holdings
+    if session and session.checkpoint and not holdings.is_held(session.checkpoint.digest):
+        holdings.release_all(_state_of(host.work.id))
+        holdings.release_all(steps_of(host.work.id))
+        holdings.add(_state_of(host.work.id), session.checkpoint)
 
 
 def expire(ledger: Ledger, retention_ms: int) -> bool:

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable
 
+from moorage.coordinator import retention
+from moorage.coordinator.dispatch import dispatch_of
 from moorage.coordinator.intake import payload_problem
 from moorage.coordinator.switchboard import Peer, Switchboard
 from moorage.core.state import Job
@@ -25,7 +27,7 @@ class WorkerDesk:
         self._is_dead = is_dead
         self._peers: dict[str, Peer] = {}
         self._heard = dict.fromkeys(ledger.cluster.state.workers, now)
-        self._greeting: tuple[Peer, m.Welcome] | None = None
+        self._greeting: tuple[Peer, m.Welcome, set[int]] | None = None
         self.admitted: set[str] = set()
 
     def hello(self, peer: Peer, hello: m.WorkerHello, welcome: m.Welcome) -> None:
@@ -37,19 +39,22 @@ class WorkerDesk:
             self._bury_if_dead(name)
         if offer.report not in state.reports:
             self._ledger.record(e.ReportDefined(offer.report, hello.report))
-        self._greeting = peer, welcome
-        cause = state.seq + 1
+        self._greeting = peer, welcome, set(hello.tickets)
         self._ledger.record(e.WorkerOffered(offer))
-        if peer.closed:
-            return
-        held, listed = self._cluster.fleet.loads[offer.name].jobs, set(hello.tickets)
+
+    def _catch_up(self, peer: Peer, name: str, listed: set[int]) -> None:
+        """Before any new order, so that a session's calls stay in theirs."""
+        held = self._cluster.fleet.loads[name].jobs
         for ticket in sorted(listed - held.keys()):
             self._board.send(peer, m.Stop(ticket))
         for ticket, job in sorted(held.items()):
-            if ticket < cause and ticket not in listed:  # It never arrived, so it never started.
-                self._dispatch(job)
-            if job.cancelling:
-                self._board.send(peer, m.Stop(ticket))
+            if ticket not in listed:  # It never arrived, so it never started.
+                self._order(job, dispatch_of(self._ledger, job))
+        for ticket, job in sorted(held.items()):
+            if job.attempts[-1].stopping:
+                self._order(job, m.Stop(ticket))
+            elif job.attempts[-1].parking:
+                self._order(job, m.Park(ticket))
 
     def unreadable(self, peer: Peer, problem: str) -> None:
         self._ledger.record(e.OfferUnreadable(peer.incarnation, problem))
@@ -73,6 +78,16 @@ class WorkerDesk:
                     # A service may restart for ever, so its output goes with its older attempts.
                     self._ledger.output.delete(job, service.attempts[0].ticket)
                     self._ledger.record(e.ServiceStarted(job, ticket, port))
+            case m.Opened(job, ticket, micros, checkpoint):
+                if (host := self._cluster.running(job, ticket, name)) and host.session:
+                    if checkpoint and not self._ledger.holdings.files.has(checkpoint):
+                        checkpoint = None
+                    if host.attempts[-1].opened is None:
+                        self._ledger.record(e.SessionOpened(job, ticket, micros, checkpoint))
+                        retention.keep_checkpoint(self._ledger, host)
+            case m.Pinned(job, ticket):
+                if (host := self._cluster.running(job, ticket, name)) and host.session:
+                    self._ledger.record(e.SessionPinned(job, ticket))
             case m.Memory(available, residents):
                 worker = self._cluster.state.workers[name]
                 if (available, residents) != (worker.available, worker.residents):
@@ -83,9 +98,11 @@ class WorkerDesk:
                 self._gone(e.WorkerGone(name, "left"))
 
     def _ended(self, worker: str, ended: m.Ended) -> None:
-        if not self._cluster.running(ended.job, ended.ticket, worker):
-            return
         ending, holdings = ended.ending, self._ledger.holdings
+        if not (job := self._cluster.running(ended.job, ended.ticket, worker)):
+            return
+        if ending.checkpoint and not holdings.files.has(ending.checkpoint):
+            ending = Ending("crashed", ending.micros, detail="its checkpoint is missing")
         if ref := ending.payload:
             if problem := payload_problem(holdings.files, ref, ended.data):
                 ending = Ending("crashed", ending.micros, detail=f"its result {problem}")
@@ -93,22 +110,30 @@ class WorkerDesk:
                 holdings.add(ended.job, ref)
         fact = e.AttemptEnded(ended.job, ended.ticket, worker, ending)
         self._ledger.record(fact, ended.data if ending.payload else None)
+        if job.session and ended.job in self._cluster.state.jobs:
+            retention.keep_checkpoint(self._ledger, job)
 
     def decided(self, decision: e.Event) -> None:
         match decision:
             case e.Placed():
-                self._dispatch(self._cluster.state.jobs[decision.job])
+                job = self._cluster.state.jobs[decision.job]
+                self._order(job, dispatch_of(self._ledger, job))
+            case e.StepTaken():
+                retention.keep_step(self._ledger, decision)
+            case e.ParkOrdered():
+                self._order(self._cluster.state.jobs[decision.job], m.Park(decision.ticket))
             case e.StopOrdered():
                 self._order(self._cluster.state.jobs[decision.job], m.Stop(decision.ticket))
             case e.WorkerAdmitted(offer=offer):
                 assert self._greeting
-                peer, welcome = self._greeting
+                peer, welcome, listed = self._greeting
                 before = self._peers.get(offer.name)
                 if before and before.identity != peer.identity:
                     self._board.refuse(before, f"a newer process has taken over {offer.name}")
                 peer.name, self._peers[offer.name] = offer.name, peer
                 self.admitted.add(offer.name)
                 self._board.send(peer, welcome)
+                self._catch_up(peer, offer.name, listed)
                 log.info("worker %s joined", offer.name)
             case e.WorkerRejected():
                 log.warning("rejected a worker: %s", decision.reason)
@@ -119,29 +144,6 @@ class WorkerDesk:
         # If the worker is not connected, its next hello shows what it has missed.
         if peer := self._peers.get(job.attempts[-1].placed.workers[0]):
             self._board.send(peer, message)
-
-    def _dispatch(self, job: Job) -> None:
-        work, attempt, holdings = job.work, job.attempts[-1], self._ledger.holdings
-        dependencies = []
-        for other in work.after if work.kind == "function" else ():
-            entry = self._ledger.archive.get(other)
-            ref = entry.outcome.ending.payload if entry and entry.outcome.ending else None
-            data = holdings.get(work.id, ref) if ref else None
-            dependencies.append(m.Dependency(other, ref, data))
-        placed = attempt.placed
-        self._order(
-            job,
-            m.Dispatch(
-                attempt.ticket,
-                placed.attempt,
-                work,
-                placed.hold,
-                self._ledger.inline.get(job.seq),
-                placed.rule == "ahead",
-                tuple(dependencies),
-                job.attempts[-2].port if len(job.attempts) > 1 else 0,
-            ),
-        )
 
     def _gone(self, fact: e.WorkerGone) -> None:
         level = logging.INFO if fact.why == "left" else logging.WARNING

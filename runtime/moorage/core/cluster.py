@@ -5,9 +5,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from moorage.core.fleet import Fleet, Load, WorkerClass
 from moorage.core.lanes import Lane, Shape
-from moorage.core.state import Attempt, Inconsistent, Job, State, Worker, code_key
+from moorage.core.sessions import Sessions
+from moorage.core.state import Attempt, Inconsistent, Job, Session, State, Worker, code_key
 from moorage_protocol import events as e
 from moorage_protocol.work import Ending, Phase
 
@@ -17,9 +20,10 @@ _RUNTIMES_KEPT = 4096
 
 NEXT_PHASES: dict[Phase, tuple[Phase | None, ...]] = {  # None: finished.
     "blocked": ("queued", None),
-    "queued": ("running", None),
+    "queued": ("running", "parked", None),
     "running": ("settling",),
-    "settling": ("queued", "backoff", None),
+    "settling": ("queued", "backoff", "parked", None),
+    "parked": ("queued", None),
     "backoff": ("queued", None),
 }
 
@@ -37,6 +41,7 @@ class Cluster:
         """The policy's cache, by needs. Emptied whenever a class or a verdict comes or goes."""
         self.dependents: dict[str, set[str]] = {}
         self.backoffs: list[tuple[int, str]] = []
+        self.sessions = Sessions(state)
         for worker in state.workers.values():
             self.fleet.add(worker, state.reports[worker.offer.report])
         for job in state.jobs.values():
@@ -44,6 +49,8 @@ class Cluster:
 
     def apply(self, event: e.Event) -> None:
         self.state.seq += 1
+        if self.sessions.touched and isinstance(event, e.Fact):
+            self.sessions.touched.clear()
         try:
             _APPLY[type(event)](self, event)
         except KeyError as error:
@@ -63,7 +70,9 @@ class Cluster:
         self._enter(job)
 
     def _enter(self, job: Job) -> None:
-        if job.phase == "queued":
+        if job.session or job.work.session:
+            self.sessions.enter(job)
+        if job.phase == "queued" and not job.work.session:
             shape = Shape.of(job)
             if shape not in self.lanes:
                 self.lanes[shape] = Lane(shape)
@@ -76,7 +85,9 @@ class Cluster:
     def _turn(self, job: Job, phase: Phase | None) -> None:
         if phase not in NEXT_PHASES[job.phase]:
             raise Inconsistent(f"job {job.work.id} is {job.phase}, so cannot be {phase or 'over'}")
-        if job.phase == "queued":
+        if job.session or job.work.session:
+            self.sessions.leave(job)
+        if job.phase == "queued" and not job.work.session:
             lane = self.lanes[Shape.of(job)]
             lane.remove(job)
             if not lane:
@@ -110,6 +121,8 @@ class Cluster:
             job.attempts.pop()
         else:
             job.attempts[-1].ending = ending
+        if job.session:
+            self.sessions.generation_ended(job, ending)
 
     def _started(self, event: e.CoordinatorStarted) -> None:
         if event.epoch != self.state.epoch + 1:
@@ -133,7 +146,14 @@ class Cluster:
         self.granted.pop(event.needs, None)
 
     def _admitted(self, event: e.WorkerAdmitted) -> None:
-        self._replace(Worker(event.offer, "present", event.offer.available))
+        before = self.state.workers.get(event.offer.name)
+        drained = bool(before and before.drained)
+        self._replace(Worker(event.offer, "present", event.offer.available, drained=drained))
+
+    def _drain(self, event: e.DrainRequested) -> None:
+        load = self.fleet.loads[event.worker]
+        load.worker.drained = not event.undo
+        self.fleet.sort(load)
 
     def _leaving(self, event: e.WorkerLeaving | e.WorkerGone) -> None:
         load = self.fleet.loads[event.worker]
@@ -149,7 +169,7 @@ class Cluster:
 
     def _memory(self, event: e.MemoryChanged) -> None:
         old = self.state.workers[event.worker]
-        self._replace(Worker(old.offer, old.phase, event.available, event.residents, old.stalled))
+        self._replace(replace(old, available=event.available, residents=event.residents))
 
     def _submitted(self, event: e.JobSubmitted) -> None:
         work, state = event.work, self.state
@@ -158,6 +178,8 @@ class Cluster:
         job = Job(work, state.seq, state.time, "blocked" if work.after else "queued")
         if work.after:
             job.waiting_for = set(work.after).difference(job for job, _ in event.settled)
+        if work.terms:
+            job.session = Session(state.time)
         self._index(job)
 
     def _cancel(self, event: e.CancelRequested) -> None:
@@ -174,7 +196,8 @@ class Cluster:
         load: Load = self.fleet.loads[event.worker]
         if event.ticket not in load.jobs:
             raise Inconsistent(f"attempt {event.ticket} is not on {event.worker}")
-        load.worker.stalled = ending.status == "returned"
+        if not job.work.session:
+            load.worker.stalled = ending.status == "returned"
         self._end(job, ending)
         if job.work.kind == "function" and ending.status in ("succeeded", "raised", "timed_out"):
             runtimes, key = self.state.runtimes, code_key(job.work)
@@ -187,6 +210,34 @@ class Cluster:
 
     def _listening(self, event: e.ServiceStarted) -> None:
         self._current(event.job, event.ticket).attempts[-1].port = event.port
+
+    def _stopping(self, event: e.StopOrdered) -> None:
+        self._current(event.job, event.ticket).attempts[-1].stopping = True
+
+    def _parking(self, event: e.ParkOrdered) -> None:
+        self._current(event.job, event.ticket).attempts[-1].parking = event
+
+    def _parked(self, event: e.Parked) -> None:
+        job = self.state.jobs[event.job]
+        job.counted = event.counted
+        self._turn(job, "parked")
+
+    def _opened(self, event: e.SessionOpened) -> None:
+        self.sessions.opened(self._current(event.job, event.ticket), event)
+
+    def _pinned(self, event: e.SessionPinned) -> None:
+        self._current(event.job, event.ticket).attempts[-1].parking = None
+        self.sessions.touch(event.job).pinned = True
+
+    def _rested(self, event: e.SessionRested) -> None:
+        self.sessions.rest(event.job)
+
+    def _closing(self, event: e.CloseRequested | e.SessionExpired) -> None:
+        expired = isinstance(event, e.SessionExpired)
+        self.sessions.touch(event.job).closing = "expired" if expired else "closed"
+
+    def _step(self, event: e.StepTaken) -> None:
+        self.sessions.take_step(event)
 
     def _queued(self, event: e.Queued) -> None:
         job = self.state.jobs[event.job]
@@ -203,6 +254,8 @@ class Cluster:
         job = state.jobs[event.job]
         self._turn(job, None)
         del state.jobs[event.job]
+        if job.session:
+            job.session.history = []
         state.finished[event.outcome.state] = state.finished.get(event.outcome.state, 0) + 1
         self.wanted[job.work.needs] -= 1
         if not self.wanted[job.work.needs]:
@@ -241,7 +294,17 @@ _APPLY: dict[type, Callable[[Cluster, Any], None]] = {
     e.WorkerRejected: Cluster._nothing,
     e.Placed: Cluster._placed,
     e.AttemptLost: Cluster._lost,
-    e.StopOrdered: Cluster._nothing,
+    e.StopOrdered: Cluster._stopping,
+    e.SessionOpened: Cluster._opened,
+    e.SessionPinned: Cluster._pinned,
+    e.SessionRested: Cluster._rested,
+    e.SessionExpired: Cluster._closing,
+    e.CloseRequested: Cluster._closing,
+    e.ParkRequested: Cluster._nothing,
+    e.DrainRequested: Cluster._drain,
+    e.ParkOrdered: Cluster._parking,
+    e.Parked: Cluster._parked,
+    e.StepTaken: Cluster._step,
     e.Queued: Cluster._queued,
     e.BackedOff: Cluster._backed_off,
     e.JobFinished: Cluster._finished,

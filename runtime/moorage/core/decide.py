@@ -4,16 +4,18 @@
 before asking for the next, so that later decisions see the effects of earlier ones.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable
 from typing import Any
 
+from moorage.core import session_policy as sessions
 from moorage.core.cluster import Cluster
 from moorage.core.lanes import Shape
-from moorage.core.placement import granted, place
+from moorage.core.outcomes import CANCELLED, Decisions, finish, refusal
+from moorage.core.placement import place
 from moorage.core.state import Inconsistent, Job
 from moorage_protocol import events as e
-from moorage_protocol.capabilities.matching import match, match_amounts
+from moorage_protocol.capabilities.matching import match
 from moorage_protocol.units import show_bytes
 from moorage_protocol.work import Ending, Outcome
 
@@ -23,7 +25,6 @@ LONGEST_BACKOFF_MS = 30_000
 STEADY_MS = 60_000
 """A service that has run for this long starts again from the first back-off."""
 
-Decisions = Iterator[e.Event]
 
 _GONE = {
     "silent": Ending("lost", detail="it fell silent"),
@@ -32,15 +33,17 @@ _GONE = {
     "left": Ending("returned"),
 }
 _SUCCEEDED_BY = Ending("lost", detail="its successor joined")
-_CANCELLED = Outcome("cancelled")
 
 
 def decide(cluster: Cluster, fact: e.Event) -> Decisions:
     """The decisions that `fact`, which has just been applied, causes."""
     if cluster.state.policy != POLICY:
         raise Inconsistent(f"placement policy {cluster.state.policy} needs a newer Moorage")
-    rule = _DECIDE.get(type(fact))
-    return rule(cluster, fact, cluster.state.seq) if rule else iter(())
+    rule, cause = _DECIDE.get(type(fact)), cluster.state.seq
+    decisions = rule(cluster, fact, cause) if rule else iter(())
+    if cluster.sessions.touched or cluster.sessions.live:
+        return itertools.chain(decisions, sessions.follow_up(cluster, cause))
+    return decisions
 
 
 def _verdicts(cluster: Cluster, cause: int, needs: str) -> Decisions:
@@ -49,72 +52,43 @@ def _verdicts(cluster: Cluster, cause: int, needs: str) -> Decisions:
         yield e.Verdict(cause, needs, report, match(state.needs[needs], state.reports[report]))
 
 
-def _refusal(cluster: Cluster, job: Job) -> Outcome | None:
-    """The outcome of a job that no worker, present or briefly away, could ever run."""
-    work = job.work
-    if work.wait or (work.service and job.attempts):
-        return None
-    kinds = granted(cluster, work.needs)
-    if work.memory or work.cpus or work.host_memory:
-        needs = cluster.state.needs_of(work)
-        kinds = [kind for kind in kinds if not match_amounts(needs, kind.report)]
-    if kinds:
-        return None
-    sizes = ((digest, len(kind.members)) for digest, kind in cluster.fleet.classes.items())
-    return Outcome("refused", fleet=tuple(sorted(sizes)))
-
-
-def _finish(cluster: Cluster, cause: int, job_id: str, outcome: Outcome) -> Decisions:
-    """Finish a job, and release or fail those that wait for it."""
-    if job_id not in cluster.dependents:
-        yield e.JobFinished(cause, job_id, outcome)
-        return
-    jobs = cluster.state.jobs
-    finishing = deque([(job_id, outcome)])
-    while finishing:
-        job_id, outcome = finishing.popleft()
-        if job_id not in jobs:  # It depended on two jobs that failed.
-            continue
-        dependents = sorted(cluster.dependents.get(job_id, ()), key=lambda other: jobs[other].seq)
-        yield e.JobFinished(cause, job_id, outcome)
-        for dependent in dependents:
-            if outcome.state != "succeeded":
-                finishing.append((dependent, Outcome("failed", dependency=job_id)))
-            elif not jobs[dependent].waiting_for:
-                yield e.Queued(cause, dependent)
-
-
 def _refuse_stranded(cluster: Cluster, cause: int) -> Decisions:
     jobs = cluster.state.jobs
     for job in list(jobs.values()):
         waits = job.phase in ("blocked", "queued") and job.work.id in jobs
-        if waits and (refusal := _refusal(cluster, job)):
-            yield from _finish(cluster, cause, job.work.id, refusal)
+        if waits and (refused := refusal(cluster, job)):
+            yield from sessions.refuse(cluster, cause, job, refused)
 
 
 def _settle(cluster: Cluster, cause: int, job: Job, ending: Ending) -> Decisions:
     """After an attempt: the job's outcome, or another try."""
     work, status = job.work, ending.status
     counted = job.counted + (status != "returned")
-    if job.cancelling and (work.service or status != "succeeded"):
-        yield from _finish(cluster, cause, work.id, _CANCELLED)
+    if work.session:
+        yield from sessions.call_ended(cluster, cause, job, ending)
+    elif job.session:
+        yield from sessions.generation_ended(cluster, cause, job, ending)
+    elif job.cancelling and (work.service or status != "succeeded"):
+        yield from finish(cluster, cause, work.id, CANCELLED)
     elif work.service and status != "returned" and (status != "unstartable" or job.counted):
         steady = cluster.state.time - job.attempts[-1].time >= STEADY_MS
         streak = 0 if steady else min(job.streak, 16)
         until = cluster.state.time + min(FIRST_BACKOFF_MS << streak, LONGEST_BACKOFF_MS)
         yield e.BackedOff(cause, work.id, counted, streak + 1, until)
     elif status == "returned" or (status in ("crashed", "lost") and counted <= work.retries):
-        if refusal := _refusal(cluster, job):
-            yield from _finish(cluster, cause, work.id, refusal)
+        if refused := refusal(cluster, job):
+            yield from finish(cluster, cause, work.id, refused)
         else:
             yield e.Queued(cause, work.id, counted)
     else:
         outcome = Outcome("succeeded" if status == "succeeded" else "failed", ending)
-        yield from _finish(cluster, cause, work.id, outcome)
+        yield from finish(cluster, cause, work.id, outcome)
 
 
 def _lose_attempts(cluster: Cluster, cause: int, worker: str, ending: Ending) -> Decisions:
     for ticket, job in sorted(cluster.fleet.loads[worker].jobs.items()):
+        if job.work.session:  # It went with its session.
+            continue
         yield e.AttemptLost(cause, job.work.id, ticket, ending)
         yield from _settle(cluster, cause, job, ending)
 
@@ -179,7 +153,7 @@ def _submitted(cluster: Cluster, fact: e.JobSubmitted, cause: int) -> Decisions:
     job = cluster.state.jobs[work.id]
     if cluster.wanted[work.needs] == 1:  # Otherwise its class has every verdict already.
         yield from _verdicts(cluster, cause, work.needs)
-    outcome = _refusal(cluster, job)
+    outcome = sessions.too_late(cluster, job) if work.session else refusal(cluster, job)
     for dependency, state in fact.settled:
         if state != "succeeded":
             outcome = outcome or Outcome("failed", dependency=dependency)
@@ -188,21 +162,41 @@ def _submitted(cluster: Cluster, fact: e.JobSubmitted, cause: int) -> Decisions:
     elif not job.waiting_for:
         if job.phase == "blocked":
             yield e.Queued(cause, work.id)
-        yield from place(cluster, cause, Shape.of(job))
+        if not work.session:
+            yield from place(cluster, cause, Shape.of(job))
 
 
 def _cancel(cluster: Cluster, fact: e.CancelRequested, cause: int) -> Decisions:
     job = cluster.state.jobs[fact.job]
     if job.phase == "running":
-        yield e.StopOrdered(cause, fact.job, job.attempts[-1].ticket)
+        if not job.attempts[-1].stopping:
+            yield e.StopOrdered(cause, fact.job, job.attempts[-1].ticket)
     else:
-        yield from _finish(cluster, cause, fact.job, _CANCELLED)
+        yield from finish(cluster, cause, fact.job, CANCELLED)
         yield from place(cluster, cause)
 
 
 def _ended(cluster: Cluster, fact: e.AttemptEnded, cause: int) -> Decisions:
-    yield from _settle(cluster, cause, cluster.state.jobs[fact.job], fact.ending)
+    job = cluster.state.jobs[fact.job]
+    yield from _settle(cluster, cause, job, fact.ending)
     yield from place(cluster, cause)
+
+
+def _drain(cluster: Cluster, fact: e.DrainRequested, cause: int) -> Decisions:
+    """What would never end by itself is moved. Other jobs run on."""
+    held = {} if fact.undo else cluster.fleet.loads[fact.worker].jobs
+    for ticket, job in sorted(held.items()):
+        if job.session:
+            yield from sessions.park(cause, job, "drain")
+        elif job.work.service and not job.attempts[-1].stopping:
+            yield e.StopOrdered(cause, job.work.id, ticket)
+    yield from place(cluster, cause)
+
+
+def _park(cluster: Cluster, fact: e.ParkRequested, cause: int) -> Decisions:
+    if not (job := cluster.state.jobs.get(fact.job)) or not job.session:
+        raise Inconsistent(f"there is no session {fact.job}")
+    return sessions.park(cause, job, "asked")
 
 
 def _backoff_elapsed(cluster: Cluster, fact: e.BackoffElapsed, cause: int) -> Decisions:
@@ -222,5 +216,7 @@ _DECIDE: dict[type, Callable[[Cluster, Any, int], Decisions]] = {
     e.JobSubmitted: _submitted,
     e.CancelRequested: _cancel,
     e.AttemptEnded: _ended,
+    e.DrainRequested: _drain,
+    e.ParkRequested: _park,
     e.BackoffElapsed: _backoff_elapsed,
 }

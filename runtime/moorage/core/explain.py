@@ -3,8 +3,9 @@
 import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
-from moorage.core import placement
+from moorage.core import placement, session_story
 from moorage.core.cluster import Cluster
 from moorage.core.fleet import Load
 from moorage.core.lanes import Shape
@@ -27,9 +28,10 @@ _ABSENT = {
 
 def worker_info(load: Load) -> WorkerInfo:
     worker, device = load.worker, load.kind.report.device
+    drain: Literal["draining", "drained"] = "draining" if load.jobs else "drained"
     return WorkerInfo(
         id=load.name,
-        state=worker.phase,
+        state=drain if worker.drained and worker.phase == "present" else worker.phase,
         host=worker.offer.host,
         pid=worker.offer.pid,
         model=device.model,
@@ -38,7 +40,7 @@ def worker_info(load: Load) -> WorkerInfo:
         memory=device.memory,
         available=worker.available,
         reserved=worker.available if load.whole else load.reserved,
-        jobs=tuple(job.work.id for job in load.jobs.values()),
+        jobs=tuple(job.work.id for job in load.jobs.values() if not job.work.session),
         residents=worker.residents,
         report=load.kind.report,
     )
@@ -47,17 +49,21 @@ def worker_info(load: Load) -> WorkerInfo:
 def _cause(job: Job, outcome: Outcome | None) -> str:
     if job.phase == "backoff" and not outcome and (ending := job.attempts[-1].ending):
         return ending_text(ending)
+    if outcome and job.session and outcome.state == "succeeded":
+        return "closed" if job.session.closing == "closed" else "expired while idle"
     if outcome is None or outcome.state != "failed":
         return ""
     if outcome.ending:
         return ending_text(outcome.ending)
+    if outcome.dependency == job.work.session:
+        return f"its session {outcome.dependency} ended first"
     return f"job {outcome.dependency}, which it depends on, did not succeed"
 
 
 def job_info(
-    state: State, job: Job, outcome: Outcome | None = None, finished: int | None = None
+    cluster: Cluster, job: Job, outcome: Outcome | None = None, finished: int | None = None
 ) -> JobInfo:
-    work = job.work
+    state, work = cluster.state, job.work
     last = job.attempts[-1] if job.attempts and (outcome or job.phase == "running") else None
     return JobInfo(
         id=work.id,
@@ -74,6 +80,8 @@ def job_info(
         simulated=bool(last and state.reports[last.placed.report].device.simulated),
         address=f"{last.host}:{last.port}" if last and last.port and not outcome else None,
         cause=_cause(job, outcome),
+        session=session_story.info(cluster, job),
+        call_of=work.session or None,
     )
 
 
@@ -92,6 +100,7 @@ def _attempt_info(state: State, attempt: Attempt) -> AttemptInfo:
         rule=placed.rule,
         placed=attempt.time,
         ending=attempt.ending,
+        notes=tuple(session_story.generation_notes(attempt)),
     )
 
 
@@ -143,7 +152,10 @@ def _obstacle(cluster: Cluster, job: Job, load: Load) -> str:
     hold, cpus = placement.holding(cluster, Shape.of(job), report)
     if worker.phase != "present":
         return _ABSENT[worker.phase]
-    holders = _some([j.work.id for j in load.jobs.values() if j.attempts[-1].placed.hold != "host"])
+    if worker.drained:
+        return "is drained; `moorage drain --undo` ends that"
+    on_device = (j for j in load.jobs.values() if j.attempts[-1].placed.hold in ("whole", "share"))
+    holders = _some([f"session {j.work.id}" if j.session else j.work.id for j in on_device])
     outside = f"{show_bytes(report.device.memory - worker.available)} in use outside Moorage"
     if hold != "host" and (load.whole or (hold == "whole" and load.reserved)):
         return f"is busy with {holders}"
@@ -182,6 +194,7 @@ def _queue_reasons(cluster: Cluster, job: Job, ahead: list[str]) -> Iterator[str
         other.rank
         for other in state.jobs.values()
         if other.phase == "queued" and other.work.needs in rivals and other.rank < rank
+        if not other.work.session
     ]
     ahead += (job_id for _, _, job_id in heapq.nsmallest(_LISTED, earlier))
     if earlier:
@@ -193,8 +206,10 @@ def explain_job(
     cluster: Cluster, job: Job, outcome: Outcome | None, finished: int | None, error: str = ""
 ) -> Explanation:
     state, work = cluster.state, job.work
-    info, needs = job_info(state, job, outcome, finished), state.needs_of(work)
-    subject = f"job {work.id} ({work.name})"
+    # A call has its session's needs, and waits for what that waits for.
+    host = state.jobs.get(work.session, job)
+    info, needs = job_info(cluster, job, outcome, finished), state.needs_of(host.work)
+    subject = f"{'session' if job.session else 'job'} {work.id} ({work.name})"
     summary = f"{subject} is {info.state}"
     fleet = _fleet(cluster) if info.state in ("queued", "blocked") else []
     reasons: list[str] = []
@@ -203,6 +218,11 @@ def explain_job(
         fleet = list(outcome.fleet)
         summary = f"{subject} {'was ' if outcome.state == 'cancelled' else ''}{outcome.state}"
         summary += f": {info.cause}" if info.cause else ""
+        if job.session and outcome.state == "succeeded":
+            summary = f"{subject} is {info.cause}"
+    elif job.phase == "queued" and work.session:
+        reasons += session_story.call_reasons(cluster, job, host)
+        reasons += _queue_reasons(cluster, host, ahead) if host.phase == "queued" else ()
     elif job.phase == "queued":
         reasons += _queue_reasons(cluster, job, ahead)
     elif job.phase == "blocked":
@@ -211,13 +231,16 @@ def explain_job(
         summary = f"{subject} starts again in {show_seconds(max(job.until - state.time, 0) / 1e3)}"
     elif job.cancelling:
         reasons.append("It is being cancelled.")
-    classes = _classes(state, needs, fleet, state.verdicts[work.needs])
+    reasons += session_story.summary(info)
+    classes = _classes(state, needs, fleet, state.verdicts[host.work.needs])
     if info.state == "refused":
         summary, reasons = _verdict_summary(subject, classes), [_ADVICE]
+        if work.session:
+            reasons = ["The session is kept. Call it again once a capable worker has joined."]
         if work.id.startswith(KEYED):
             reasons.append("Its key now stands for this refusal, so give the next try another.")
         missed = {miss.need for verdict in classes for miss in verdict.misses}
-        if work.kind == "function" and "python" in missed:
+        if work.kind != "command" and "python" in missed:
             reasons.insert(0, "A function also needs the Python series of the client that sent it.")
     satisfiable = info.state != "refused" and (
         any(not verdict.misses for verdict in classes) or info.state not in ("queued", "blocked")

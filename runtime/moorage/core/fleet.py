@@ -108,6 +108,8 @@ class Fleet:
 
     def _count(self, load: Load, job: Job, sign: int) -> None:
         placed = job.attempts[-1].placed
+        if placed.hold == "session":
+            return
         load.reserved += sign * job.work.memory
         load.host.memory += sign * job.work.host_memory
         if placed.hold == "whole":
@@ -124,7 +126,7 @@ class Fleet:
     def sort(self, load: Load) -> None:
         """Bring a worker's places in its class's lists up to date."""
         worker = load.worker
-        if worker.phase != "present":
+        if not worker.takes_work:
             keys: tuple[int | None, ...] = (None, None, None, None)
         elif load.whole:
             brief = load.whole == load.short and not worker.stalled

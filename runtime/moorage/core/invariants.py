@@ -1,9 +1,18 @@
 """Rules that hold under any placement policy. Tests and the audit check every placement by them."""
 
 from moorage.core.cluster import Cluster
-from moorage.core.state import Inconsistent
+from moorage.core.state import Inconsistent, Job
 from moorage_protocol.capabilities.matching import match_amounts
 from moorage_protocol.events import Placed
+
+
+def _check_call(cluster: Cluster, call: Job, placed: Placed) -> None:
+    host = cluster.state.jobs.get(call.work.session)
+    if not host or host.phase != "running" or host.attempts[-1].placed.workers != placed.workers:
+        raise Inconsistent(f"call {placed.job} was sent to where its session is not")
+    earlier = cluster.sessions.next_call(call.work.session)
+    if earlier and earlier.seq < call.seq:
+        raise Inconsistent(f"call {placed.job} was sent before call {earlier.work.id}")
 
 
 def check_placement(cluster: Cluster, placed: Placed) -> None:
@@ -11,9 +20,12 @@ def check_placement(cluster: Cluster, placed: Placed) -> None:
     state = cluster.state
     job, load = state.jobs[placed.job], cluster.fleet.loads[placed.workers[0]]
     work, report = job.work, load.kind.report
+    if work.session:
+        _check_call(cluster, job, placed)
+        return
     amounts = work.memory or work.cpus or work.host_memory
     rules = {
-        "the worker is not present": load.worker.phase != "present",
+        "the worker takes no work": not load.worker.takes_work,
         "the worker's report does not cover its needs": (
             state.verdicts[work.needs].get(load.kind.digest) != ()
             or (amounts and match_amounts(state.needs_of(work), report))
@@ -28,7 +40,8 @@ def check_placement(cluster: Cluster, placed: Placed) -> None:
             or (placed.hold == "whole" and load.whole > 1 and placed.rule != "ahead")
         ),
         "it may not be retried, yet was queued ahead": placed.rule == "ahead" and not work.retries,
-        "it has no attempts left": placed.attempt > work.retries + 1 and not work.service,
+        "it has no attempts left": placed.attempt > work.retries + 1
+        and not (work.service or work.terms),
         "its dependencies have not finished": job.waiting_for,
     }
     for problem, broken in rules.items():

@@ -36,8 +36,8 @@ class Lane:
         self._sizes: dict[int, list[Rank]] = {}
         self._best: dict[int, Rank] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._queued)
+    def __len__(self) -> int:
+        return len(self._queued)
 
     def add(self, job: Job) -> None:
         size = job.work.memory

@@ -102,7 +102,7 @@ def _warm(cluster: Cluster, job: Job, shape: Shape, kinds: list[WorkerClass]) ->
         else:
             has_room = not load.whole and load.free >= job.work.memory
             fits = hold == "host" or (hold == "share" and has_room)
-        present = load.worker.phase == "present" and load.kind.digest in digests
+        present = load.worker.takes_work and load.kind.digest in digests
         if present and fits and host_fits(load, cpus, shape.host_memory):
             return load
     return None

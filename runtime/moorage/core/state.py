@@ -1,14 +1,16 @@
 """The fold of the log. A snapshot is this, encoded."""
 
+from typing import Literal
+
 import msgspec
 from msgspec import Struct, field
 
 from moorage_protocol.capabilities.matching import Miss
 from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.capabilities.report import Report
-from moorage_protocol.events import Offer, Placed
+from moorage_protocol.events import Offer, ParkOrdered, Placed
 from moorage_protocol.views import WorkerPhase
-from moorage_protocol.work import Ending, Phase, Resident, Work
+from moorage_protocol.work import Ending, Phase, Ref, Resident, Work
 
 
 class Inconsistent(Exception):
@@ -23,6 +25,39 @@ class Attempt(Struct, omit_defaults=True, gc=False):
     gpu: str
     port: int = 0
     ending: Ending | None = None
+    stopping: bool = False
+    parking: ParkOrdered | None = None
+    opened: int | None = None
+    """How many microseconds this generation of a session took to open."""
+    first_step: int = 0
+    replayed: int = 0
+
+
+class Step(Struct, array_like=True, gc=False):
+    job: str
+    attempt: int
+    input: Ref
+    after: tuple[str, ...]
+    digest: str
+
+
+class Session(Struct, omit_defaults=True):
+    active: int
+    """When it last did anything."""
+    steps: int = 0
+    checkpoint: Ref | None = None
+    checkpoint_step: int = 0
+    history: list[Step] = field(default_factory=list)
+    """The steps since the checkpoint, or without one, since the constructor."""
+    built: bool = False
+    rested: bool = False
+    pinned: bool = False
+    losses: int = 0
+    """Generations lost in a row, with nothing achieved between them."""
+    closing: Literal["", "closed", "expired"] = ""
+
+    def save(self, checkpoint: Ref) -> None:
+        self.checkpoint, self.checkpoint_step, self.history = checkpoint, self.steps, []
 
 
 class Job(Struct, omit_defaults=True, gc=False):
@@ -38,6 +73,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     streak: int = 0
     """How many times in a row a service has ended early."""
     until: int = 0
+    session: Session | None = None
 
     @property
     def rank(self) -> tuple[int, int, str]:
@@ -56,6 +92,11 @@ class Worker(Struct, omit_defaults=True):
     residents: tuple[Resident, ...] = ()
     stalled: bool = False
     """It has handed work back, and finished nothing since."""
+    drained: bool = False
+
+    @property
+    def takes_work(self) -> bool:
+        return self.phase == "present" and not self.drained
 
 
 class State(Struct):

@@ -18,6 +18,11 @@ class Holdings:
     def add(self, job: str, ref: Ref, data: bytes | None = None) -> None:
         self._db.execute("INSERT OR IGNORE INTO holds VALUES (?, ?, ?)", (job, ref.digest, data))
 
+    def copy(self, source: str, job: str) -> None:
+        """Let `job` hold all that `source` does."""
+        query = "INSERT OR IGNORE INTO holds SELECT ?, digest, data FROM holds WHERE job = ?"
+        self._db.execute(query, (job, source))
+
     def get(self, job: str, ref: Ref) -> bytes | None:
         """None if the payload is a file, or is gone."""
         query = "SELECT data FROM holds WHERE job = ? AND digest = ?"
@@ -28,7 +33,7 @@ class Holdings:
         self._db.execute("DELETE FROM holds WHERE job = ? AND digest = ?", (job, ref.digest))
         self._released[ref.digest] = math.inf
 
-    def release_all(self, job: str, finished: float) -> None:
+    def release_all(self, job: str, finished: float = math.inf) -> None:
         """A file that was touched after `finished` is in use again, and is left to the sweep."""
         files = "SELECT digest FROM holds WHERE job = ? AND data IS NULL"
         self._released.update((digest, finished) for (digest,) in self._db.execute(files, (job,)))

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moorage.core import placement
+from moorage.core import placement, session_policy
 from moorage.core.cluster import Cluster
 from moorage.core.invariants import check_placement
 from moorage.core.lanes import Lane, Shape
@@ -23,14 +23,51 @@ NEEDS = [
     "cpu,cpus=2",
     "gpu,memory=1G",
 ]
-STEPS = st.lists(st.tuples(st.integers(0, 11), st.integers(0, 1000)), max_size=80)
+STEPS = st.lists(st.tuples(st.integers(0, 20), st.integers(0, 1000)), min_size=30, max_size=150)
+
+
+def play_session(core, number, verb, pick):
+    sessions = core.cluster.sessions
+    if verb == 12 or not sessions.live:
+        needs = Needs.parse(NEEDS[pick % 4])
+        core.session(
+            f"s{number}", needs, ("replay", "replay", "none")[pick % 3], wait=pick % 2 == 0
+        )
+        return
+    id, job = sorted(sessions.live.items())[pick % len(sessions.live)]
+    attempt = job.attempts[-1] if job.phase == "running" else None
+    sent = sorted(sessions.calls[id].sent.items()) if id in sessions.calls else []
+    if verb <= 14:
+        others = [other for other in core.state.jobs if other != id]
+        after = (others[pick % len(others)],) if others and pick % 5 == 0 else ()
+        core.call(f"c{number}", id, retries=pick % 3, after=after)
+    elif verb <= 18 and sent:
+        status = ("succeeded", "raised", "succeeded", "crashed", "timed_out")[pick % 5]
+        core.end(sent[0][1].work.id, status, saved=pick % 7 == 0)
+    elif attempt and (attempt.stopping or attempt.parking or verb == 19):
+        status = "stopped" if attempt.stopping else "parked" if attempt.parking else "crashed"
+        core.end(id, status, saved=status == "parked")
+    elif attempt and attempt.opened is None:
+        core.opened(id)
+    elif attempt and sessions.is_idle(id) and pick % 4:
+        core.record(e.SessionRested(id))
+    elif attempt and pick % 3:
+        core.record(e.DrainRequested(attempt.placed.workers[0], "user", undo=pick % 2 == 0))
+    else:
+        core.record(e.CloseRequested(id, "user"))
 
 
 def play(core, number, verb, pick):
     jobs, workers = list(core.state.jobs.values()), list(core.state.workers.items())
-    running = [job.work.id for job in jobs if job.phase == "running"]
+    running = [
+        job.work.id
+        for job in jobs
+        if job.phase == "running" and not (job.session or job.work.session)
+    ]
     name, worker = workers[pick % len(workers)] if workers else (None, None)
-    if verb <= 3:
+    if verb >= 12:
+        play_session(core, number, verb, pick)
+    elif verb <= 3:
         after = (jobs[pick % len(jobs)].work.id,) if jobs and verb == 3 else ()
         needs = Needs.parse(NEEDS[pick % len(NEEDS)])
         core.submit(f"j{number}", needs, priority=pick % 3, after=after, wait=pick % 5 == 0)
@@ -54,6 +91,11 @@ def test_nothing_that_could_start_is_left_waiting(steps):
     for number, step in enumerate(steps):
         play(core, number, *step)
         assert next(placement.place(core.cluster, 0), None) is None
+        core.cluster.sessions.touched.update(core.cluster.sessions.live)
+        assert next(session_policy.follow_up(core.cluster, 0), None) is None
+        assert core.cluster.sessions.calls.keys() <= core.cluster.sessions.live.keys()
+    taken = [(t.session, int(t.job[1:])) for t in core.events if isinstance(t, e.StepTaken)]
+    assert sorted(taken, key=lambda step: step[0]) == sorted(set(taken))
 
 
 @given(STEPS, STEPS)

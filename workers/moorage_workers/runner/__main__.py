@@ -45,7 +45,16 @@ def main(worker: int, channel_fd: int, tickets_fd: int) -> None:
     while token := tickets.recv(pipe.TICKET.size):
         (ticket,) = pipe.TICKET.unpack(token)
         run = next(m for m in messages if isinstance(m, pipe.Run) and m.ticket == ticket)
-        result = caller.call(run)
+        if run.action == "run":
+            result = caller.call(run)
+        elif run.action == "open":
+            from moorage_workers.runner.session import Session
+
+            assert run.terms
+            session = Session(caller, run.terms)
+            result = session.open(run)
+        else:
+            result = session.call(run) if run.action == "call" else session.park()
         signal.setitimer(signal.ITIMER_REAL, 0)  # An alarm that it left would hit the next job.
         spent = not streams.end_job(setup.marker) or result.spent
         channel.sendall(pipe.pack(msgspec.structs.replace(result, spent=True) if spent else result))

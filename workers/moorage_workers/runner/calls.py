@@ -7,6 +7,7 @@ import pickle
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import CoroutineType
 from typing import Any
@@ -16,6 +17,7 @@ from moorage_protocol.context import Context, Current
 from moorage_protocol.errors import Error, PayloadError
 from moorage_protocol.launch import REUSABLE
 from moorage_protocol.limits import MIB
+from moorage_protocol.messages import Replay
 from moorage_protocol.payloads import Part, PayloadFiles, error_text
 from moorage_protocol.work import Ending, Ref, Status
 from moorage_workers.backends.hygiene import DeviceHygiene
@@ -26,14 +28,17 @@ from moorage_workers.runner.surroundings import Surroundings
 _LEAK = 256 * MIB
 
 
-class _Unstartable(Exception):
-    pass
+class Halt(BaseException):
+    """Ends an attempt for a reason that is not the job's own."""
+
+    def __init__(self, status: Status, text: str) -> None:
+        self.status, self.text = status, text
 
 
 class Caller:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._files = PayloadFiles(Path(os.fsdecode(setup.payloads)))
+        self.files = PayloadFiles(Path(os.fsdecode(setup.payloads)))
         self._device = DeviceHygiene() if setup.gpu else None
         self._residents = Residents(self._device)
         self._surroundings = Surroundings(self._forget)
@@ -46,59 +51,68 @@ class Caller:
         self._residents.clear()
         self._reused.cache_clear()
 
-    def call(self, run: Run) -> Result:
-        setup, began = self._setup, time.perf_counter_ns()
+    def set_context(self, job: str, attempt: int) -> None:
+        setup = self._setup
         Current.context = Context(
-            run.job,
-            run.attempt,
+            job,
+            attempt,
             setup.worker,
             setup.profile,
             setup.gpu,
             setup.simulated,
             self._residents.get,
         )
+
+    def call(self, run: Run) -> Result:
+        """Run a function job."""
+        result = self.perform(run, lambda: self.invoke(*self.load(run, run)))
+        spent, residents = result.spent, self._residents
+        if self._device and not spent:
+            # Pools round up and fragment, so resident objects hold somewhat more than their size.
+            spent = self._device.release(residents.size) > 1.25 * residents.size + _LEAK
+        self._surroundings.leave()
+        return Result(result.ending, result.data, residents.sizes(), spent)
+
+    def perform(self, run: Run, body: Callable[[], Any]) -> Result:
+        """Store what `body` returns or raises, once the device has finished its work."""
+        began = time.perf_counter_ns()
+        self.set_context(run.job, run.attempt)
         self._residents.begin(run.budget, run.resident)
-        status, parts, code = self._attempt(run)
+        status, parts, code = self._attempt(body)
         detail, spent = f"status {code}" if status == "exited" else "", False
         if self._device and (fault := self._device.synchronize()):
             parts = parts[:1] if status == "raised" else []
             status, detail, spent = "device_fault", fault, True
         try:
-            ref, data = self._files.store(parts) if parts else (None, None)
+            ref, data = self.files.store(parts) if parts else (None, None)
         except PayloadError as error:
-            status, (ref, data) = "raised", self._files.store(codec.dump_error(error))
-        del parts
-        if self._device and not spent:
-            # Pools round up and fragment, so resident objects hold somewhat more than their size.
-            spent = self._device.release(self._residents.size) > 1.25 * self._residents.size + _LEAK
-        self._surroundings.leave()
+            status, (ref, data) = "raised", self.files.store(codec.dump_error(error))
         micros = (time.perf_counter_ns() - began) // 1000
-        ending = Ending(status, micros, ref, code, detail)
-        return Result(ending, data, self._residents.sizes(), spent)
+        return Result(Ending(status, micros, ref, code, detail), data, (), spent)
 
-    def _attempt(self, run: Run) -> tuple[Status, list[Part], int]:
+    def _attempt(self, body: Callable[[], Any]) -> tuple[Status, list[Part], int]:
         try:
-            function, args, kwargs = self._load(run)
-            self._surroundings.pose_as_script(function)
-            value = self._invoke(function, args, kwargs)
+            value = body()
             try:
                 return "succeeded", codec.dumps(value), 0
             except Exception as error:
                 error.add_note(f"The job ran, but its {type(value).__name__} cannot be pickled.")
                 raise
-        except _Unstartable as error:
-            return "unstartable", [error_text(f"on {self._setup.host}: {error}")], 0
+        except Halt as halt:
+            return halt.status, [error_text(f"on {self._setup.host}: {halt.text}")], 0
         except SystemExit as stop:
             if stop.code is None or isinstance(stop.code, int):
                 return "exited", [], (stop.code or 0) % 256
             return "exited", [error_text(str(stop.code))], 1
         except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            trace = error.__traceback__
+            while trace and trace.tb_frame.f_globals.get("__package__") == __package__:
+                trace = error.__traceback__ = trace.tb_next
             # KeyboardInterrupt and its like would stop the client if they came back as they are.
             parts = codec.dump_error(error)[: None if isinstance(error, Exception) else 1]
             return "raised", parts, 0
 
-    def _invoke(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def invoke(self, function: Any, args: Any, kwargs: Any) -> Any:
         """A child that the job forks ends here, with the status that a script's would."""
         try:
             value = function(*args, **kwargs)
@@ -118,12 +132,19 @@ class Caller:
             os._exit(0)
         return value
 
-    def _load(self, run: Run) -> tuple[Any, Any, Any]:
+    def read_input(self, ref: Ref, data: bytes | None, launching: Run | None) -> list[memoryview]:
+        """The parts after its launch. With `launching`, first go to where that says."""
         try:
-            launch, reusable, function, *arguments = self._files.load(run.input, run.data)
-            self._surroundings.enter(launch, run)
+            launch, *parts = self.files.load(ref, data)
+            if launching:
+                self._surroundings.enter(launch, launching)
         except Error as error:
-            raise _Unstartable(error) from None
+            raise Halt("unstartable", str(error)) from None
+        return parts
+
+    def load(self, run: Run | Replay, launching: Run | None = None) -> tuple[Any, Any, Any]:
+        """The function, its arguments and its keywords."""
+        reusable, pickled, *arguments = self.read_input(run.input, run.data, launching)
         resolved: dict[str | Ref, Any] = {}
 
         def resolve(target: str | Ref) -> Any:
@@ -134,29 +155,32 @@ class Caller:
         token = codec.resolver.set(resolve)
         try:
             unpickle = self._reused if reusable == REUSABLE else pickle.loads
-            return unpickle(bytes(function)), *codec.loads(arguments)
+            function = unpickle(bytes(pickled))
+            self._surroundings.pose_as_script(function)
+            return function, *codec.loads(arguments)
         except ImportError as error:
-            raise _Unstartable(
+            raise Halt(
+                "unstartable",
                 f"{error}. Install it for {sys.executable} there, or if it is your own code, "
-                "send it along with options(code=[...])."
+                "send it along with options(code=[...]).",
             ) from None
         finally:
             codec.resolver.reset(token)
 
-    def _follow(self, target: str | Ref, run: Run) -> Any:
+    def _follow(self, target: str | Ref, run: Run | Replay) -> Any:
         if isinstance(target, str):
             dependency = next(other for other in run.dependencies if other.job == target)
             if dependency.result is None:  # A command, which succeeded.
                 return 0
             if dependency.data is not None:
-                return codec.loads(self._files.load(dependency.result, dependency.data))
+                return codec.loads(self.files.load(dependency.result, dependency.data))
             target = dependency.result
         return codec.loads(payloads.split(self._map(target)))
 
     def _map(self, ref: Ref) -> mmap.mmap:
         """Each job gets its own mapping, so what it writes to an array stays its own."""
-        mapped = self._files.map(ref)
+        mapped = self.files.map(ref)
         if ref.digest not in self._checked:
-            self._files.check(ref, mapped)
+            self.files.check(ref, mapped)
             self._checked.add(ref.digest)
         return mapped

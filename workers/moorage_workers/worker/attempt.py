@@ -13,8 +13,11 @@ from moorage_protocol.messages import Dispatch
 from moorage_protocol.payloads import PayloadFiles, error_text
 from moorage_protocol.units import show_seconds
 from moorage_protocol.work import Ending
+from moorage_workers.pipe import Action
 from moorage_workers.worker.children import Children
 from moorage_workers.worker.uplink import Uplink
+
+Reason = Literal["stopped", "timed_out", "lost"]
 
 
 @dataclass(eq=False, slots=True)
@@ -25,7 +28,8 @@ class Attempt:
     """The folder of its unpacked code, if it has any."""
     arrived: float = field(default_factory=time.monotonic)
     started: float | None = None
-    stopping: Literal["stopped", "timed_out", "lost"] | None = None
+    stopping: Reason | None = None
+    action: Action = "run"
     false_starts: int = 0
 
     @property
@@ -74,6 +78,6 @@ class Site:
             b"MOORAGE_WORKER_ID": self.name.encode(),
         }
 
-    def cannot_start(self, ticket: int, problem: str) -> None:
+    def unstartable(self, problem: str) -> tuple[Ending, bytes | None]:
         ref, data = self.files.store([error_text(f"on {self.host}: {problem}")])
-        self.uplink.ended(ticket, Ending("unstartable", payload=ref), data)
+        return Ending("unstartable", payload=ref), data

@@ -131,6 +131,8 @@ class _Worker:
                 for order in uplink.receive(wire.recv(NOBLOCK)):
                     if isinstance(order, m.Dispatch):
                         station.start(order)
+                    elif isinstance(order, m.Park):
+                        station.park(order.ticket)
                     else:
                         station.stop(order.ticket)
             now = time.monotonic()

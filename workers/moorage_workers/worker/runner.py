@@ -36,7 +36,7 @@ class Runner:
         site: Site,
         launch: Launch | None,
         with_device: bool,
-        on_end: Callable[[Attempt], None],
+        on_end: Callable[[Attempt, Ending, bytes | None], None],
         on_exit: Callable[["Runner", list[Attempt]], None],
     ) -> None:
         """`on_exit` is given the attempts that had not started. Raises OSError."""
@@ -102,6 +102,9 @@ class Runner:
                 work.resident,
                 dispatch.dependencies,
                 attempt.snapshot,
+                attempt.action,
+                work.terms,
+                dispatch.restore if attempt.action == "open" else None,
             )
         )
         self._new_tickets += pipe.TICKET.pack(dispatch.ticket)
@@ -167,10 +170,6 @@ class Runner:
         self._markers = {stream: max(count - 1, 0) for stream, count in self._markers.items()}
         attempt = self.attempts.popleft()
         self.used = time.monotonic()
-        if attempt.stopping:
-            self._site.uplink.ended(attempt.dispatch.ticket, attempt.cut_short())
-        else:
-            self._site.uplink.ended(attempt.dispatch.ticket, result.ending, result.data)
         if result.spent:
             self.end(gently=False)
         elif not self.ending:
@@ -178,28 +177,28 @@ class Runner:
         elif not self.attempts:  # It outlived SIGTERM, and need not sit out the grace period.
             with contextlib.suppress(OSError):
                 self._tickets.shutdown(socket.SHUT_WR)
-        self._on_end(attempt)
+        if attempt.stopping:
+            self._on_end(attempt, attempt.cut_short(), None)
+        else:
+            self._on_end(attempt, result.ending, result.data)
 
     def _exited(self) -> None:
-        self.ending = True
+        told_to_end, self.ending = self.ending, True
         self.read_results()
         unstarted = self.take_back()
         self._close()
         for attempt in self.attempts:
             crash = Ending("crashed", attempt.micros, None, self.child.returncode, self.child.cause)
-            ending = attempt.cut_short() if attempt.stopping else crash
-            self._site.uplink.ended(attempt.dispatch.ticket, ending)
-            self._on_end(attempt)
-        if unstarted and not self.ready:
+            self._on_end(attempt, attempt.cut_short() if attempt.stopping else crash, None)
+        if unstarted and not self.ready and not told_to_end:
             first = unstarted[0]
             first.false_starts += 1
             if self.child.returncode >= 0 or first.false_starts >= _FALSE_STARTS:
-                self._site.cannot_start(
-                    first.dispatch.ticket,
+                ending, data = self._site.unstartable(
                     f"{self._python} could not start a runner ({self.child.cause}). It needs "
                     f"Moorage installed.\n{self._last_words.decode(errors='replace')}",
                 )
-                self._on_end(unstarted.pop(0))
+                self._on_end(unstarted.pop(0), ending, data)
         self._on_exit(self, unstarted)
 
     def _close(self) -> None:

@@ -3,7 +3,6 @@
 import math
 import os
 from collections import deque
-from typing import Literal
 
 import msgspec
 
@@ -13,9 +12,10 @@ from moorage_protocol.launch import decode_launch
 from moorage_protocol.messages import Dispatch
 from moorage_protocol.work import Ending, Resident
 from moorage_workers.worker import snapshots
-from moorage_workers.worker.attempt import Attempt, Site
+from moorage_workers.worker.attempt import Attempt, Reason, Site
 from moorage_workers.worker.command import Command
 from moorage_workers.worker.runner import Runner, key_of
+from moorage_workers.worker.session import Session
 
 PATIENCE = 0.1
 """An attempt that was queued ahead is handed back if it has not started after this long."""
@@ -38,7 +38,8 @@ class Station:
         self.available = available
         self.runners: list[Runner] = []
         self._waiting: deque[Attempt] = deque()
-        self._active: dict[int, tuple[Attempt, Runner | Command]] = {}
+        self._active: dict[int, tuple[Attempt, Runner | Command | Session]] = {}
+        self._sessions: dict[int, Session] = {}
         self._holds = {"whole": 0, "share": 0, "host": 0}
         self._closing = False
         self._spawn(None, with_device=True)
@@ -62,34 +63,53 @@ class Station:
 
     def start(self, dispatch: Dispatch) -> None:
         site, work = self._site, dispatch.work
-        if self._closing:
-            site.uplink.ended(dispatch.ticket, _RETURNED)
+        if session := self._sessions.get(dispatch.within):
+            session.call(Attempt(dispatch, b"", b"", action="call"))
+            return
+        if self._closing or dispatch.within:
+            site.uplink.ended(dispatch.ticket, _RETURNED, lane=dispatch.within)
             return
         try:
             launch = bytes(payloads.split(dispatch.data or site.files.map(work.input))[0])
             code = work.snapshot and snapshots.unpacked(site.files, site.home.code, work.snapshot)
         except _UNSTARTABLE as error:
-            site.cannot_start(dispatch.ticket, _problem(error))
+            site.uplink.ended(dispatch.ticket, *site.unstartable(_problem(error)))
         else:
             self._waiting.append(Attempt(dispatch, launch, os.fsencode(code) if code else b""))
 
-    def stop(self, ticket: int, why: Literal["stopped", "timed_out", "lost"] = "stopped") -> None:
+    def stop(self, ticket: int, why: Reason = "stopped") -> None:
+        for own, session in self._sessions.items():
+            if ticket == own or session.has(ticket):
+                session.stop(ticket, why)
+                return
         if isinstance(runner := self._active.get(ticket, (None, None))[1], Runner):
             self._recall(runner.take_back())
             runner.read_results()
         if ticket in self._active:
             attempt, place = self._active[ticket]
             attempt.stopping = attempt.stopping or why
-            place.end(gently=True) if isinstance(place, Runner) else place.child.stop()
+            if isinstance(place, Runner):
+                place.end(gently=True)
+            elif isinstance(place, Command):
+                place.child.stop()
         elif waiting := [a for a in self._waiting if a.dispatch.ticket == ticket]:
             self._waiting.remove(waiting[0])
             self._site.uplink.ended(ticket, _RETURNED)
 
+    def park(self, ticket: int) -> None:
+        if session := self._sessions.get(ticket):
+            session.park()
+        else:
+            self.stop(ticket)  # If it is still waiting here, it goes back.
+
     def close(self) -> None:
-        """Hand back what has not started, and stop the rest."""
+        """Hand back what has not started, park the sessions, and stop the rest."""
         self._closing = True
         for ticket in [*self._active, *(attempt.dispatch.ticket for attempt in self._waiting)]:
-            self.stop(ticket, "lost")
+            if session := self._sessions.get(ticket):
+                session.leave()
+            else:
+                self.stop(ticket, "lost")
         for runner in self.runners:
             runner.end(gently=False)
 
@@ -113,6 +133,8 @@ class Station:
             runner.flush()
             if len(runner.attempts) > 1:
                 due = min(due, max(runner.attempts[1].arrived + PATIENCE, now + PATIENCE / 10))
+        for session in self._sessions.values():
+            due = min(due, session.advance(now))
         if self._waiting:
             due = min(due, now + PATIENCE / 2)
         running = [runner.attempts[0] for runner in self.runners if runner.attempts]
@@ -150,7 +172,12 @@ class Station:
 
     def _ended(self, attempt: Attempt) -> None:
         del self._active[attempt.dispatch.ticket]
+        self._sessions.pop(attempt.dispatch.ticket, None)
         self._holds[attempt.dispatch.hold] -= 1
+
+    def _report(self, attempt: Attempt, ending: Ending, data: bytes | None) -> None:
+        self._site.uplink.ended(attempt.dispatch.ticket, ending, data)
+        self._ended(attempt)
 
     def _exited(self, runner: Runner, unstarted: list[Attempt]) -> None:
         self.runners.remove(runner)
@@ -167,7 +194,7 @@ class Station:
             try:
                 place = None if blocked and dispatch.hold != "host" else self._try_start(attempt)
             except _UNSTARTABLE as error:
-                self._site.cannot_start(dispatch.ticket, _problem(error))
+                self._site.uplink.ended(dispatch.ticket, *self._site.unstartable(_problem(error)))
                 continue
             if place:
                 self._active[dispatch.ticket] = attempt, place
@@ -176,7 +203,7 @@ class Station:
                 blocked = True
                 self._waiting.append(attempt)
 
-    def _try_start(self, attempt: Attempt) -> Runner | Command | None:
+    def _try_start(self, attempt: Attempt) -> Runner | Command | Session | None:
         hold, work, key = attempt.dispatch.hold, attempt.dispatch.work, key_of(attempt)
         if hold != "host" and (self._holds["whole"] or (hold == "whole" and self._holds["share"])):
             busy = next((r for r in self.runners if r.attempts and r.with_device), None)
@@ -194,6 +221,10 @@ class Station:
             return None
         if work.kind == "command":
             return Command(self._site, attempt, self._ended)
+        if work.kind == "session":
+            session = Session(self._site, attempt, self._budget(attempt, None), self._ended)
+            self._sessions[attempt.dispatch.ticket] = session
+            return session
         runner = runner or self._spawn(attempt, hold != "host")
         runner.key = key
         runner.give(attempt, self._budget(attempt, runner))
@@ -207,7 +238,7 @@ class Station:
                     return runner
         for runner in self._spare()[:-_MOST_SPARE]:
             runner.end(gently=False)
-        runner = Runner(self._site, launch, with_device, self._ended, self._exited)
+        runner = Runner(self._site, launch, with_device, self._report, self._exited)
         self.runners.append(runner)
         return runner
 
@@ -218,7 +249,7 @@ class Station:
         memory = attempt.dispatch.work.memory
         return memory + sum(other.dispatch.work.memory for other, _ in self._active.values())
 
-    def _budget(self, attempt: Attempt, runner: Runner) -> int:
+    def _budget(self, attempt: Attempt, runner: Runner | None) -> int:
         """For a runner's resident objects. A job that declares no memory keeps a quarter."""
         working = (
             self._declared(attempt) if attempt.dispatch.hold == "share" else self.available // 4

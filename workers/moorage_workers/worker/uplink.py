@@ -1,5 +1,6 @@
 """A worker's side of the protocol, without I/O: what it holds, and what it still has to report."""
 
+from collections import deque
 from typing import Literal
 
 import msgspec
@@ -30,7 +31,7 @@ class Uplink:
         """The job of each attempt whose ending the coordinator has not acknowledged."""
         self._spools: dict[int, Spool] = {}
         self._unspooled: dict[int, Spool] = {}
-        self._endings: dict[int, m.Ended] = {}
+        self._lanes: dict[int, deque[m.Ended | m.Opened | m.Pinned]] = {}
         self._output_in_flight = 0
 
     def _hello(self, log: str) -> m.WorkerHello:
@@ -39,20 +40,20 @@ class Uplink:
         )
         return m.WorkerHello(log, offer, self._report, tuple(self.held))
 
-    def receive(self, frame: bytes) -> list[m.Dispatch | m.Stop]:
+    def receive(self, frame: bytes) -> list[m.Dispatch | m.Stop | m.Park]:
         messages, acknowledged = self.dialer.receive(frame)
         for sent in acknowledged:
             if isinstance(sent, m.Ended):
                 del self.held[sent.ticket]
             elif isinstance(sent, m.Output):
                 self._output_in_flight -= len(sent.chunk.data) + _CHUNK_COST
-        orders: list[m.Dispatch | m.Stop] = []
+        orders: list[m.Dispatch | m.Stop | m.Park] = []
         for message in messages:
             if isinstance(message, m.Welcome):
                 self.dialer.send(self._memory)
                 if self._leaving:
                     self.dialer.send(m.Leaving())
-            elif isinstance(message, m.Stop):
+            elif isinstance(message, m.Stop | m.Park):
                 orders.append(message)
             elif message.ticket not in self.held:
                 self.held[message.ticket] = message.work.id
@@ -78,11 +79,18 @@ class Uplink:
         self._unspooled[ticket] = self._spools[ticket]
         self._spools[ticket].write(stream, data)
 
-    def ended(self, ticket: int, ending: Ending, data: bytes | None = None) -> None:
-        message = m.Ended(self.held[ticket], ticket, ending, data)
+    def ended(self, ticket: int, ending: Ending, data: bytes | None = None, lane: int = 0) -> None:
+        """A call's `lane` is its session's ticket."""
         self._spools.pop(ticket, None)
-        if ticket in self._unspooled:  # Whoever sees the outcome can then read all the output.
-            self._endings[ticket] = message
+        self.tell(m.Ended(self.held[ticket], ticket, ending, data), lane)
+
+    def tell(self, message: m.Ended | m.Opened | m.Pinned, lane: int = 0) -> None:
+        """After the attempt's output, so that whoever sees an outcome can read all of that, and
+        after what is already in its lane, so that a session's steps are reported in order.
+        """
+        lane = lane or message.ticket
+        if message.ticket in self._unspooled or lane in self._lanes:
+            self._lanes.setdefault(lane, deque()).append(message)
         else:
             self.dialer.send(message)
 
@@ -99,6 +107,9 @@ class Uplink:
             self.dialer.send(m.Output(self.held[ticket], chunk))
             if spool:
                 self._unspooled[ticket] = spool  # To the back, so that attempts take turns.
-            elif ticket in self._endings:
-                self.dialer.send(self._endings.pop(ticket))
+        for lane, waiting in list(self._lanes.items()):
+            while waiting and waiting[0].ticket not in self._unspooled:
+                self.dialer.send(waiting.popleft())
+            if not waiting:
+                del self._lanes[lane]
         return self.dialer.flush(now)

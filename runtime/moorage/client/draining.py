@@ -1,0 +1,32 @@
+"""Draining workers, and waiting for them to empty."""
+
+import time
+from collections.abc import Callable
+
+from moorage.client.connection import Connection
+from moorage.client.display import Sessions, Workers
+from moorage_protocol.errors import unknown
+from moorage_protocol.messages import Drain
+
+
+def drain(
+    connection: Connection,
+    workers: Callable[[], Workers],
+    sessions: Callable[[], Sessions],
+    where: str,
+    wait: bool,
+    undo: bool,
+) -> Workers:
+    fleet = workers()
+    names = [w.id for w in fleet if w.id == where] or [w.id for w in fleet if w.host == where]
+    if not names:
+        raise unknown("worker or host", where, sorted({x for w in fleet for x in (w.id, w.host)}))
+    connection.tell(Drain(tuple(names), undo))
+    while True:
+        chosen = Workers(worker for worker in workers() if worker.id in names)
+        held = {job for w in chosen if w.state != "present" for job in w.jobs}
+        if not wait:
+            held &= {s.id for s in sessions() if s.session and not s.session.pinned}
+        if undo or not held:
+            return chosen
+        time.sleep(0.05)

@@ -1,0 +1,58 @@
+"""A connection together with one set of options: what a client or a session submits through."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from moorage.client.connection import Connection
+from moorage.client.job import Job
+from moorage.client.lifetime import Lifetime
+from moorage.client.options import Options
+from moorage.client.submission import Packer
+from moorage.errors import ClientClosed
+from moorage_protocol import ids
+from moorage_protocol import messages as m
+from moorage_protocol.capabilities.needs import read_text
+from moorage_protocol.views import JobInfo
+
+
+class Sender:
+    def __init__(
+        self, connection: Connection, lifetime: Lifetime, tenant: str, options: Options
+    ) -> None:
+        self.connection, self.options = connection, options
+        self._lifetime, self._tenant = lifetime, tenant
+        self.packer = Packer(connection.files, tenant, connection.user, options)
+
+    def using(self, options: Options) -> "Sender":
+        return Sender(self.connection, self._lifetime, self._tenant, options)
+
+    def changed(self, given: Mapping[str, object]) -> "Sender":
+        options = self.options.changed(given)
+        if any(len(job) != ids.LENGTH for job in options.after):
+            whole = [job if len(job) == ids.LENGTH else self.info(job).id for job in options.after]
+            options = options.changed({"after": whole})
+        return self.using(options)
+
+    def info(self, job_id: str) -> JobInfo:
+        return self.connection.ask(m.GetJob(read_text(job_id, "job id"))).jobs[0]
+
+    def send(self, submit: m.Submit) -> Job[Any]:
+        if not self._lifetime.accepting:
+            raise ClientClosed("cannot submit after the client was shut down")
+        work = submit.work
+        job = self._new_job(work.id, work.name, awaited=not (work.service or work.terms))
+        needs = self.packer.needs_of(work.kind)[0]
+        self.connection.post(self.connection.exchange.submit, submit, needs, job)
+        return job
+
+    def follow(self, info: JobInfo) -> Job[Any]:
+        job = self._new_job(info.id, info.name, awaited=False)
+        job._accepted = info.state != "refused"
+        self.connection.post(self.connection.exchange.watch, job)
+        return job
+
+    def _new_job(self, job_id: str, name: str, awaited: bool) -> Job[Any]:
+        job: Job[Any] = Job(self.connection, job_id, name, awaited)
+        if self._lifetime.jobs is not None:
+            self._lifetime.jobs.add(job)
+        return job

@@ -1,0 +1,48 @@
+"""All that a worker needs to carry out a placement."""
+
+from moorage.coordinator.retention import steps_of
+from moorage.core.state import Job, Session
+from moorage.log.ledger import Ledger
+from moorage_protocol import messages as m
+
+
+def _results(ledger: Ledger, jobs: tuple[str, ...], holder: str) -> tuple[m.Dependency, ...]:
+    found = []
+    for job in jobs:
+        entry = ledger.archive.get(job)
+        ref = entry.outcome.ending.payload if entry and entry.outcome.ending else None
+        found.append(m.Dependency(job, ref, ledger.holdings.get(holder, ref) if ref else None))
+    return tuple(found)
+
+
+def _restore(ledger: Ledger, session_id: str, session: Session) -> m.Restore:
+    holder = steps_of(session_id)
+    replay = tuple(
+        m.Replay(
+            step.job,
+            step.attempt,
+            step.input,
+            ledger.holdings.get(holder, step.input),
+            _results(ledger, step.after, holder),
+            step.digest,
+        )
+        for step in session.history
+    )
+    return m.Restore(session.checkpoint, session.checkpoint_step, replay)
+
+
+def dispatch_of(ledger: Ledger, job: Job) -> m.Dispatch:
+    work, attempt = job.work, job.attempts[-1]
+    host = ledger.cluster.state.jobs[work.session] if work.session else None
+    return m.Dispatch(
+        attempt.ticket,
+        attempt.placed.attempt,
+        work,
+        attempt.placed.hold,
+        ledger.inline.get(job.seq),
+        attempt.placed.rule == "ahead",
+        _results(ledger, work.after, work.id) if work.after and work.kind != "command" else (),
+        job.attempts[-2].port if len(job.attempts) > 1 else 0,
+        _restore(ledger, work.id, job.session) if job.session else None,
+        host.attempts[-1].ticket if host else 0,
+    )

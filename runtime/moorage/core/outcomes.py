@@ -1,0 +1,51 @@
+"""Deciding that a job is over, and what that means for those that wait for it."""
+
+from collections import deque
+from collections.abc import Iterator
+
+from moorage.core.cluster import Cluster
+from moorage.core.placement import granted
+from moorage.core.state import Job
+from moorage_protocol import events as e
+from moorage_protocol.capabilities.matching import match_amounts
+from moorage_protocol.work import Outcome
+
+Decisions = Iterator[e.Event]
+CANCELLED = Outcome("cancelled")
+
+
+def refusal(cluster: Cluster, job: Job) -> Outcome | None:
+    """The outcome of a job that no worker, present or briefly away, could ever run."""
+    work = job.work
+    if work.wait or work.session or (work.service and job.attempts):
+        return None
+    kinds = granted(cluster, work.needs)
+    if work.memory or work.cpus or work.host_memory:
+        needs = cluster.state.needs_of(work)
+        kinds = [kind for kind in kinds if not match_amounts(needs, kind.report)]
+    if kinds:
+        return None
+    sizes = ((digest, len(kind.members)) for digest, kind in cluster.fleet.classes.items())
+    return Outcome("refused", fleet=tuple(sorted(sizes)))
+
+
+def finish(cluster: Cluster, cause: int, job_id: str, outcome: Outcome) -> Decisions:
+    """Finish a job, and release or fail those that wait for it."""
+    if job_id not in cluster.dependents and job_id not in cluster.sessions.calls:
+        yield e.JobFinished(cause, job_id, outcome)
+        return
+    jobs = cluster.state.jobs
+    finishing = deque([(job_id, outcome)])
+    while finishing:
+        job_id, outcome = finishing.popleft()
+        if job_id not in jobs:  # It depended on two jobs that failed.
+            continue
+        dependents = sorted(cluster.dependents.get(job_id, ()), key=lambda other: jobs[other].seq)
+        unmade = Outcome("failed", dependency=job_id)
+        finishing += ((call.work.id, unmade) for call in cluster.sessions.calls_of(job_id))
+        yield e.JobFinished(cause, job_id, outcome)
+        for dependent in dependents:
+            if outcome.state != "succeeded":
+                finishing.append((dependent, unmade))
+            elif not jobs[dependent].waiting_for:
+                yield e.Queued(cause, dependent)

@@ -1,0 +1,221 @@
+"""Policy 1 for sessions: sending calls in order, rebuilding, parking and closing."""
+
+from collections.abc import Iterator
+
+from moorage.core import placement
+from moorage.core.cluster import Cluster
+from moorage.core.fleet import Load
+from moorage.core.lanes import Lane, Shape
+from moorage.core.outcomes import CANCELLED, Decisions, finish, refusal
+from moorage.core.state import Job
+from moorage_protocol import events as e
+from moorage_protocol.work import STEPS, Ending, Outcome
+
+WINDOW = 256
+"""How many calls a session's worker may hold."""
+MOST_LOSSES = 20
+
+_CLOSED = Outcome("succeeded")
+_RETURNED = Ending("returned")
+_FATAL = ("raised", "exited", "unstartable", "device_fault", "diverged", "unsaved")
+
+
+def too_late(cluster: Cluster, call: Job) -> Outcome | None:
+    host = cluster.sessions.live.get(call.work.session)
+    if host and host.session and not host.session.closing and not host.cancelling:
+        return None
+    return Outcome("failed", dependency=call.work.session)
+
+
+def park(cause: int, job: Job, why: e.ParkReason, room_for: str = "") -> Decisions:
+    if (
+        job.phase == "running"
+        and not (attempt := job.attempts[-1]).parking
+        and not attempt.stopping
+    ):
+        yield e.ParkOrdered(cause, job.work.id, attempt.ticket, why, room_for)
+
+
+def refuse(cluster: Cluster, cause: int, job: Job, outcome: Outcome) -> Decisions:
+    """For want of a worker, a session that has state keeps it. Only its calls are refused."""
+    if not (job.session and job.session.built):
+        yield from finish(cluster, cause, job.work.id, outcome)
+        return
+    if job.phase != "parked":
+        yield e.Parked(cause, job.work.id, job.counted)
+    for call in cluster.sessions.calls_of(job.work.id):
+        if call.work.id in cluster.state.jobs:
+            yield from finish(cluster, cause, call.work.id, outcome)
+
+
+def _requeue(cluster: Cluster, cause: int, job: Job, counted: int) -> Decisions:
+    if job.phase == "settling":
+        yield e.Queued(cause, job.work.id, counted)
+    if outcome := refusal(cluster, job):
+        yield from refuse(cluster, cause, job, outcome)
+    elif job.phase == "parked":
+        yield e.Queued(cause, job.work.id, counted)
+
+
+def _settle_call(cluster: Cluster, cause: int, call: Job, ending: Ending) -> Decisions:
+    """For a call that did not become a step."""
+    work, status = call.work, ending.status
+    counted = call.counted + (status == "crashed")
+    # Losing the worker is not held against a call, unless it may start only once.
+    again = status == "returned" or (status in ("crashed", "lost") and work.retries > 0)
+    if call.cancelling:
+        yield from finish(cluster, cause, work.id, CANCELLED)
+    elif again and counted <= work.retries:
+        yield e.Queued(cause, work.id, counted)
+    else:
+        yield from finish(cluster, cause, work.id, Outcome("failed", ending))
+
+
+def _recall(cluster: Cluster, cause: int, session_id: str, ending: Ending) -> Decisions:
+    """Take back the calls that were sent. Only the first can have started."""
+    calls = cluster.sessions.calls.get(session_id)
+    for ticket, call in sorted(calls.sent.items()) if calls else ():
+        yield e.AttemptLost(cause, call.work.id, ticket, ending)
+        yield from _settle_call(cluster, cause, call, ending)
+        ending = _RETURNED
+
+
+def call_ended(cluster: Cluster, cause: int, call: Job, ending: Ending) -> Decisions:
+    host = cluster.sessions.live[call.work.session]
+    assert host.session
+    if ending.status in STEPS:
+        yield e.StepTaken(cause, host.work.id, host.session.steps + 1, call.work.id)
+        outcome = Outcome("succeeded" if ending.status == "succeeded" else "failed", ending)
+        yield from finish(cluster, cause, call.work.id, outcome)
+        return
+    yield from _settle_call(cluster, cause, call, ending)
+    if ending.status != "unstartable" and not (ending.status == "returned" and call.cancelling):
+        # It may have changed the object half-way, so this generation is over.
+        if not host.attempts[-1].stopping:
+            yield e.StopOrdered(cause, host.work.id, host.attempts[-1].ticket)
+        yield from _recall(cluster, cause, host.work.id, _RETURNED)
+
+
+def generation_ended(cluster: Cluster, cause: int, job: Job, ending: Ending) -> Decisions:
+    work, session, status = job.work, job.session, ending.status
+    assert session
+    assert work.terms
+    yield from _recall(cluster, cause, work.id, ending if status == "lost" else _RETURNED)
+    attempt = job.attempts[-1] if status != "returned" else None
+    counted, idle = job.counted + bool(attempt), work.id not in cluster.sessions.calls
+    parked = bool(attempt and status == "parked" and not attempt.stopping)
+    stays = attempt and attempt.parking and attempt.parking.why != "drain"
+    state_lost = attempt and attempt.opened is not None and not parked
+    hopeless = session.losses > (MOST_LOSSES if session.built else work.retries)
+    if job.cancelling:
+        yield from finish(cluster, cause, work.id, CANCELLED)
+    elif session.closing and idle and status not in _FATAL:
+        yield from finish(cluster, cause, work.id, _CLOSED)
+    elif status in _FATAL or hopeless or (state_lost and work.terms.recovery == "none"):
+        yield from finish(cluster, cause, work.id, Outcome("failed", ending))
+    elif parked and stays and cluster.sessions.is_idle(work.id):
+        yield e.Parked(cause, work.id, counted)
+    else:
+        yield from _requeue(cluster, cause, job, counted)
+
+
+def _send_calls(cluster: Cluster, cause: int, job: Job) -> Decisions:
+    attempt, sessions = job.attempts[-1], cluster.sessions
+    placed = attempt.placed
+    while (call := sessions.next_call(job.work.id)) and call.phase == "queued":
+        # One that may start only once goes alone, so that it is known whether it can have.
+        if len(sessions.calls[job.work.id].sent) >= (WINDOW if call.work.retries else 1):
+            return
+        number = call.counted + 1
+        yield e.Placed(
+            cause, call.work.id, number, placed.workers, placed.report, "session", "session"
+        )
+
+
+def _advance(cluster: Cluster, cause: int, job: Job) -> Decisions:
+    assert job.session
+    session_id, call = job.work.id, cluster.sessions.next_call(job.work.id)
+    attempt = job.attempts[-1] if job.phase == "running" else None
+    if job.session.closing and session_id not in cluster.sessions.calls:
+        if attempt is None:
+            yield from finish(cluster, cause, session_id, _CLOSED)
+        elif not attempt.stopping and (attempt.opened is not None or job.session.built):
+            yield e.StopOrdered(cause, session_id, attempt.ticket)
+    elif call and call.phase == "queued":
+        if job.phase == "parked":
+            yield from _requeue(cluster, cause, job, job.counted)
+        elif attempt and attempt.opened is not None and not (attempt.parking or attempt.stopping):
+            yield from _send_calls(cluster, cause, job)
+
+
+def _fits_without(cluster: Cluster, job: Job, load: Load, gone: list[Job]) -> bool:
+    """Whether the job could start on this worker once the sessions in `gone` have left it."""
+    work, report = job.work, load.kind.report
+    hold, cpus = placement.holding(cluster, Shape.of(job), report)
+    whole = load.whole - sum(other.attempts[-1].placed.hold == "whole" for other in gone)
+    reserved = load.reserved - sum(other.work.memory for other in gone)
+    host_cpus = load.host.cpus - sum(other.attempts[-1].placed.cpus for other in gone)
+    host_memory = load.host.memory - sum(other.work.host_memory for other in gone)
+    device = {
+        "whole": not whole and not reserved and placement.is_usable(load),
+        "share": not whole and reserved + work.memory <= load.worker.available,
+        "host": True,
+    }
+    return (
+        device.get(hold or "", False)
+        and (not cpus or host_cpus + cpus <= report.cpus)
+        and (not work.host_memory or host_memory + work.host_memory <= report.host_memory)
+    )
+
+
+def _evictions(
+    cluster: Cluster, lane: Lane, by_worker: dict[str, list[Job]]
+) -> Iterator[tuple[Job, list[Job]]]:
+    """For each worker where it would help: the lane's first job, and the sessions to park."""
+    verdicts = cluster.state.verdicts[lane.shape.needs]
+    for name, sessions in by_worker.items():
+        load = cluster.fleet.loads[name]
+        room = load.free + sum(session.work.memory for session in sessions)
+        if (
+            load.worker.takes_work
+            and verdicts.get(load.kind.digest) == ()
+            and (rank := lane.first(room))
+        ):
+            job = cluster.state.jobs[rank[2]]
+            for count in range(1, len(sessions) + 1):
+                if _fits_without(cluster, job, load, sessions[:count]):
+                    yield job, sessions[:count]
+                    break
+
+
+def _make_room(cluster: Cluster, cause: int) -> Decisions:
+    """Park rested sessions, the longest idle first, on one worker for each waiting job."""
+
+    def order(job: Job) -> tuple[bool, int, int]:
+        return not job.attempts[-1].parking, job.session.active if job.session else 0, job.seq
+
+    by_worker: dict[str, list[Job]] = {}
+    for job in sorted(cluster.sessions.rested.values(), key=order):
+        if job.session and not job.session.pinned:
+            by_worker.setdefault(job.attempts[-1].placed.workers[0], []).append(job)
+    for lane in sorted(cluster.lanes.values(), key=lambda lane: lane.first(1 << 53) or ()):
+        for job, sessions in list(_evictions(cluster, lane, by_worker))[: len(lane)]:
+            del by_worker[sessions[0].attempts[-1].placed.workers[0]]
+            for session in sessions:
+                yield from park(cause, session, "room", job.work.id)
+
+
+def follow_up(cluster: Cluster, cause: int) -> Decisions:
+    """After a fact's other decisions: what each session that they touched now calls for."""
+    sessions = cluster.sessions
+    done: dict[str, int] = {}
+    # A decision about one session can touch another, whose call waited for it.
+    while pending := [s for s in sorted(sessions.touched) if done.get(s) != cluster.state.seq]:
+        for session_id in pending:
+            if job := sessions.live.get(session_id):
+                yield from _advance(cluster, cause, job)
+            done[session_id] = cluster.state.seq
+    if cluster.lanes:
+        yield from placement.place(cluster, cause) if done else ()
+        if sessions.rested:
+            yield from _make_room(cluster, cause)

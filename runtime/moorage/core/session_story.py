@@ -1,0 +1,65 @@
+"""What `explain` and the listings say about sessions."""
+
+from collections.abc import Iterator
+
+from moorage.core.cluster import Cluster
+from moorage.core.state import Attempt, Job
+from moorage_protocol.units import show_bytes, show_seconds
+from moorage_protocol.views import JobInfo, SessionInfo
+from moorage_protocol.wording import plural
+
+_PARKING = {"drain": "its worker was drained", "asked": "a user asked for it"}
+
+
+def info(cluster: Cluster, job: Job) -> SessionInfo | None:
+    session, terms = job.session, job.work.terms
+    if not session or not terms:
+        return None
+    calls = cluster.sessions.calls.get(job.work.id)
+    return SessionInfo(
+        recovery=terms.recovery,
+        generation=job.attempts[-1].placed.attempt if job.attempts else 0,
+        steps=session.steps,
+        checkpoint_step=session.checkpoint_step if session.checkpoint else None,
+        checkpoint_bytes=session.checkpoint.size if session.checkpoint else 0,
+        unchecked_steps=sum(not step.digest for step in session.history),
+        pending_calls=len(calls.all) if calls else 0,
+        pinned=session.pinned,
+        last_active=session.active,
+        memory=job.work.memory,
+    )
+
+
+def summary(job: JobInfo) -> Iterator[str]:
+    if session := job.session:
+        saved = "no checkpoint"
+        if session.checkpoint_step is not None:
+            size = show_bytes(session.checkpoint_bytes)
+            saved = f"checkpoint of {size} at step {session.checkpoint_step}"
+        yield f"{plural(session.steps, 'step')}; recovery: {session.recovery}; {saved}"
+        if session.unchecked_steps:
+            yield f"{plural(session.unchecked_steps, 'step')} would be replayed unchecked"
+        if session.pinned:
+            yield "It cannot be parked or moved: its object cannot be pickled."
+        if job.state == "parked":
+            yield "It holds no process, and resumes at its next call."
+
+
+def generation_notes(attempt: Attempt) -> Iterator[str]:
+    if attempt.opened is not None:
+        replay = f", {plural(attempt.replayed, 'step')} replayed" if attempt.replayed else ""
+        yield f"opened at step {attempt.first_step} in {show_seconds(attempt.opened / 1e6)}{replay}"
+    if order := attempt.parking:
+        yield f"told to park: {_PARKING.get(order.why) or f'{order.room_for} needed the room'}"
+
+
+def call_reasons(cluster: Cluster, call: Job, host: Job) -> Iterator[str]:
+    doing: str = host.phase
+    if host.phase == "running":
+        attempt = host.attempts[-1]
+        if attempt.stopping or attempt.parking:
+            doing = "ending its generation"
+        elif attempt.opened is None:
+            doing = "being built"
+    earlier = sum(other.seq < call.seq for other in cluster.sessions.calls_of(host.work.id))
+    yield f"Its session {host.work.id} is {doing}, with {plural(earlier, 'call')} before this one."

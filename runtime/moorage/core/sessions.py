@@ -1,0 +1,132 @@
+"""The sessions in a state: their calls in order, and how events change them. No policy."""
+
+from dataclasses import dataclass, field
+
+from moorage.core.lanes import Lane, Shape
+from moorage.core.state import Inconsistent, Job, Session, State, Step
+from moorage_protocol import events as e
+from moorage_protocol.work import Ending
+
+
+@dataclass(slots=True)
+class Calls:
+    """A session's unfinished calls."""
+
+    all: dict[str, Job] = field(default_factory=dict)
+    unsent: Lane = field(default_factory=lambda: Lane(Shape("", False, 0, 0)))
+    sent: dict[int, Job] = field(default_factory=dict)
+    """By ticket."""
+
+
+class Sessions:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.live: dict[str, Job] = {}
+        self.placed: dict[str, Job] = {}
+        self.rested: dict[str, Job] = {}
+        """Those placed ones that may be parked to make room."""
+        self.calls: dict[str, Calls] = {}
+        self.touched: set[str] = set()
+        """Those that the latest fact, or a decision after it, concerned."""
+
+    def touch(self, session_id: str) -> Session:
+        session = self.live[session_id].session
+        assert session
+        self.touched.add(session_id)
+        return session
+
+    def next_call(self, session_id: str) -> Job | None:
+        calls = self.calls.get(session_id)
+        rank = calls.unsent.first(0) if calls and calls.unsent else None
+        return self._state.jobs[rank[2]] if rank else None
+
+    def is_idle(self, session_id: str) -> bool:
+        """Also while its next call waits for another job, which may need the room."""
+        if session_id not in self.calls:
+            return True
+        call = self.next_call(session_id)
+        return not self.calls[session_id].sent and (call is None or call.phase == "blocked")
+
+    def calls_of(self, session_id: str) -> list[Job]:
+        calls = self.calls.get(session_id)
+        return sorted(calls.all.values(), key=lambda call: call.seq) if calls else []
+
+    def enter(self, job: Job) -> None:
+        """Index a session or a call in the phase that it is in."""
+        work = job.work
+        self.touched.add(work.session or work.id)
+        if job.session:
+            self.live[work.id] = job
+            if job.phase == "running":
+                self.placed[work.id] = job
+                if job.session.rested:
+                    self.rested[work.id] = job
+            return
+        if work.session not in self.calls:
+            self.calls[work.session] = Calls()
+        calls = self.calls[work.session]
+        calls.all[work.id] = job
+        if job.phase == "running":
+            calls.sent[job.attempts[-1].ticket] = job
+        elif job.phase != "settling":
+            calls.unsent.add(job)
+        if job.phase == "running" and (host := self._state.jobs.get(work.session)) and host.session:
+            host.session.rested = False
+            self.rested.pop(work.session, None)
+
+    def leave(self, job: Job) -> None:
+        work = job.work
+        self.touched.add(work.session or work.id)
+        if job.session:
+            for index in (self.live, self.placed, self.rested):
+                index.pop(work.id, None)
+            job.session.rested = False
+            return
+        calls = self.calls[work.session]
+        del calls.all[work.id]
+        if job.phase == "running":
+            del calls.sent[job.attempts[-1].ticket]
+        elif job.phase != "settling":
+            calls.unsent.remove(job)
+        if not calls.all:
+            del self.calls[work.session]
+        if work.session in self.live:
+            self.touch(work.session).active = self._state.time
+
+    def rest(self, session_id: str) -> None:
+        if not self.is_idle(session_id):
+            raise Inconsistent(f"session {session_id} is not idle")
+        self.rested[session_id] = self.placed[session_id]
+        self.touch(session_id).rested = True
+
+    def opened(self, job: Job, event: e.SessionOpened) -> None:
+        session, attempt = self.touch(event.job), job.attempts[-1]
+        attempt.opened, session.pinned = event.micros, False
+        attempt.first_step, attempt.replayed = session.steps, len(session.history)
+        if not session.built:
+            session.built, session.active = True, self._state.time
+        if event.job not in self.calls:
+            session.losses = 0
+        if event.checkpoint:
+            session.save(event.checkpoint)
+
+    def generation_ended(self, job: Job, ending: Ending) -> None:
+        session = self.touch(job.work.id)
+        session.losses += ending.status in ("crashed", "lost")
+        # One that was told to stop may hold a call that was rolled back.
+        if ending.status == "parked" and ending.checkpoint and not job.attempts[-1].stopping:
+            session.save(ending.checkpoint)
+
+    def take_step(self, event: e.StepTaken) -> None:
+        session, call = self.touch(event.session), self._state.jobs[event.job]
+        attempt, terms = call.attempts[-1], self.live[event.session].work.terms
+        if event.number != session.steps + 1 or not attempt.ending or not terms:
+            raise Inconsistent(f"step {event.number} does not follow step {session.steps}")
+        session.steps, session.losses = event.number, 0
+        if attempt.ending.checkpoint:
+            session.save(attempt.ending.checkpoint)
+        elif terms.recovery != "none":
+            work, number = call.work, attempt.placed.attempt
+            session.history.append(
+                Step(work.id, number, work.input, work.after, attempt.ending.digest)
+            )
