@@ -21,7 +21,7 @@ def restored(value, folder):
 def test_views_still_share_their_memory(tmp_path, order):
     base = np.array(np.arange(24.0).reshape(4, 6), order=order)
     views = [base[1:, ::2], base.T, base[::-1], base[2]]
-    copy, copies = restored((base, views), tmp_path)
+    copy, copies = restored(restored(restored((base, views), tmp_path), tmp_path), tmp_path)
     base += 1
     copy += 1
     assert [view.tolist() for view in copies] == [view.tolist() for view in views]
@@ -53,6 +53,7 @@ def test_a_model_in_training_goes_on_as_if_nothing_had_happened(tmp_path):
     undisturbed = step(model, optimizer)
     model, optimizer, flat, view, _ = checkpoints.load(files.load(ref, None))
     assert step(model, optimizer) == undisturbed
+    flat, view = restored((flat, view), tmp_path)
     view += 1
     assert flat.tolist() == [0, 0, 1, 1]
     assert of_result(flat, b"") == of_result(flat.clone(), b"") != of_result(flat * 2, b"")

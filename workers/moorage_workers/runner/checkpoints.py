@@ -18,8 +18,13 @@ def _library(value: object) -> str:
     return type(value).__module__.partition(".")[0] if type(value).__name__ == "ndarray" else ""
 
 
-def _address(array: Any) -> int:
-    return int(array.data.ptr if _library(array) == "cupy" else array.ctypes.data)
+def _owner(array: Any) -> tuple[Any, int]:
+    """The NumPy array that this one is a view of, if it can be rebuilt on that, and where in it."""
+    base = array
+    while type(base.base) is type(array):
+        base = base.base
+    whole = (base.flags.c_contiguous or base.flags.f_contiguous) and not base.dtype.hasobject
+    return base if whole else None, array.ctypes.data - base.ctypes.data
 
 
 def _array_view(base: Any, dtype: Any, shape: Any, strides: Any, offset: int) -> Any:
@@ -65,21 +70,30 @@ class _Storage:
 class _Pickler(codec.Pickler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._storages: dict[tuple[str, int, int], _Storage] = {}
+        self._allocations: dict[int, Any] = {}
         super().__init__(*args, **kwargs)
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if _library(value) in ("numpy", "cupy"):
-            base = value.base
-            whole = type(base) is kind and (base.flags.c_contiguous or base.flags.f_contiguous)
-            if whole and value.size and not base.dtype.hasobject:
-                offset = _address(value) - _address(base)
+        if (library := _library(value)) in ("numpy", "cupy") and value.size:
+            base, offset = self._allocation(value) if library == "cupy" else _owner(value)
+            if base is not None and base is not value:
                 return _array_view, (base, value.dtype, value.shape, value.strides, offset)
         elif kind.__name__ in ("Tensor", "Parameter") and kind.__module__.startswith("torch"):
             plain = str(value.layout) == "torch.strided" and value.device.type in ("cpu", "cuda")
             if plain and not (value.is_quantized or value.is_conj() or value.is_neg()):
                 return self._reduce_tensor(value)
         return super().reducer_override(value)
+
+    def _allocation(self, array: Any) -> tuple[Any, int]:
+        """The bytes that a CuPy array lies in. Its `base` may not say: a rebuilt one has none."""
+        memory = array.data.mem
+        if not memory.ptr <= array.data.ptr < memory.ptr + memory.size:
+            return None, 0
+        offset = array.data.ptr - memory.ptr
+        if memory.ptr not in self._allocations:
+            self._allocations[memory.ptr] = type(array)(memory.size, "uint8", array.data - offset)
+        return self._allocations[memory.ptr], offset
 
     def _reduce_tensor(self, tensor: Any) -> tuple[Any, ...]:
         storage = tensor.untyped_storage()
