@@ -228,9 +228,9 @@ class Parked(Decision, frozen=True):
 
 
 class StepTaken(Decision, frozen=True):
-    session: str
-    number: int
     job: str
+    number: int
+    call: str
 
 
 class Queued(Decision, frozen=True):

@@ -15,6 +15,9 @@ OUTPUT_HEAD = 8 * MIB
 OUTPUT_TAIL = 8 * MIB
 """How much of the start and of the end of an attempt's output is kept."""
 
+LAST_CHECKPOINT = 120.0
+"""How many seconds a worker that shuts down gives a session, after the grace period."""
+
 SNAPSHOT = 64 * MIB
 SNAPSHOT_FILES = 20_000
 

@@ -192,7 +192,9 @@ class GetWorkers(Message, frozen=True):
 
 class GetJob(Message, frozen=True):
     job: Name
-    """An id, or its start or end."""
+    """An id, or its start or end, or a name."""
+    session: bool = False
+    """Among names, look only at those of sessions."""
 
 
 class GetJobs(Message, frozen=True):

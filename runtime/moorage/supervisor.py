@@ -13,14 +13,13 @@ import msgspec
 
 from moorage.settings import Settings
 from moorage_protocol.errors import Error, InvalidValue
+from moorage_protocol.limits import LAST_CHECKPOINT
 from moorage_protocol.processes import CANNOT_RUN, CoordinatorPlan, Plan, Terms, WorkerPlan, command
 
 log = logging.getLogger("moorage")
 
 COORDINATOR, WORKER = "moorage.coordinator", "moorage_workers.worker"
 _STEADY = 10.0
-_CHECKPOINTS = 300.0
-"""How long a worker that is stopping may take to checkpoint its sessions."""
 
 
 def _visible_gpus() -> list[tuple[str, str]]:
@@ -143,7 +142,7 @@ class Supervisor:
             process.terminate()
         for process in processes:
             try:
-                process.communicate(timeout=self._grace + _CHECKPOINTS)
+                process.communicate(timeout=2 * self._grace + LAST_CHECKPOINT + 15)
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.communicate()

@@ -96,7 +96,7 @@ def test_500_calls_apply_once_while_everything_is_killed_three_times(daemons, re
     assert ([call.result(120) for call in calls], session.call("state").result()) == expected(
         range(500)
     )
-    assert [step.job for step in logged(daemons.dir, e.StepTaken)][:500] == [c.id for c in calls]
+    assert [step.call for step in logged(daemons.dir, e.StepTaken)][:500] == [c.id for c in calls]
     assert session.info().session.generation >= 7
 
 
@@ -321,3 +321,77 @@ async def test_sessions_under_an_event_loop(client):
         assert await (await session.call("mix", 4)).result() == 4
         await session.park()
         assert [row.state for row in await aio.sessions()] == ["parked"]
+
+
+def test_a_session_that_cannot_be_rebuilt_now_keeps_its_state(client, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    with client.options(cwd=home).session(Chain) as session:
+        session.call("mix", 7)
+        session.park()
+        home.rmdir()
+        for call in [session.call("mix", 1), session.call("mix", 2)]:
+            assert isinstance(call.exception(), moorage.StartFailed)
+        home.mkdir()
+        assert session.call("state").result() == (7, 1)
+
+
+def test_a_slow_checkpoint_is_not_the_calls_time(client):
+    class Slow(Chain):
+        def __getstate__(self):
+            time.sleep(2)
+            return vars(self)
+
+    with client.options(checkpoint_every=1, timeout=1.5).session(Slow) as session:
+        assert session.call("mix", 1).result() == 1
+
+
+def test_sets_iterate_alike_in_every_generation(client):
+    class Pool(Chain):
+        def __init__(self):
+            self.todo, self.done = {f"item{n}" for n in range(50)}, []
+
+        def take(self):
+            self.done.append(self.todo.pop())
+
+    with client.options(name="twin").session(Pool) as session:
+        cf.wait([session.call("take") for _ in range(5)])
+        taken = session.call(lambda p: p.done).result()
+        kill_runner(session)
+        namesake = client.options(name="twin", needs="bf16", wait=True).submit(int)
+        assert client.attach("twin").call(lambda p: p.done).result() == taken
+        assert namesake.cancel()
+
+
+def test_calls_keep_their_order_when_a_park_fails_across_a_restart(daemons, tmp_path):
+    class Stuck(list):
+        def __getstate__(self):
+            (tmp_path / "saving").touch()
+            until((tmp_path / "go").exists)
+            time.sleep(0.3)
+            raise TypeError("not this one")
+
+    coordinator = daemons.coordinator()
+    daemons.worker()
+    client = daemons.connect()
+    session = client.options(recovery="none").session(Stuck)
+    session.call("append", 0).result()
+    drain = daemons.start("drain", client.workers()[0].id)
+    until((tmp_path / "saving").exists)
+    assert session.call("append", 1).accepted()
+    daemons.kill(coordinator)
+    (tmp_path / "go").touch()
+    time.sleep(0.5)
+    daemons.coordinator()
+    session.call("append", 2)
+    assert (session.call("copy").result(60), drain.wait(60)) == ([0, 1, 2], 0)
+
+
+def test_a_session_that_waits_for_a_worker_can_be_parked(daemons):
+    daemons.coordinator()
+    daemons.worker()
+    client = daemons.connect()
+    session = client.session(Chain)
+    session.call("mix", 1).result()
+    client.drain(client.workers()[0].id)
+    session.park()
+    assert session.info().state == "parked"

@@ -84,7 +84,7 @@ def test_a_structural_digest_is_the_same_in_every_process():
         )
         for s in "123"
     }
-    assert [len(digest.strip()) for digest in seen] == [32]
+    assert [len(digest.strip()) for digest in seen] == [34]
 
 
 def test_what_has_no_digest_is_unchecked():

@@ -58,6 +58,10 @@ class Ready(Record, frozen=True, tag=True):
     pass
 
 
+class Saving(Record, frozen=True, tag=True):
+    """The call has returned, and a checkpoint is being written. That is not the call's time."""
+
+
 class Result(Record, frozen=True, tag=True):
     ending: Ending
     data: bytes | None = None

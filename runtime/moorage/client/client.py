@@ -80,7 +80,7 @@ class Client(Executor):
 
     def attach(self, session: str | JobInfo) -> Session:
         """A session from any client: by its id, a unique start or end of that, or its name."""
-        info = session if isinstance(session, JobInfo) else self._sender.info(session)
+        info = session if isinstance(session, JobInfo) else self._sender.info(session, True)
         if not info.session:
             raise InvalidValue(f"{info.id} is a {info.kind}, not a session")
         return self._session(self._sender.follow(info))

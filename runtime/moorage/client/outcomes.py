@@ -63,8 +63,10 @@ def failure_of(finished: Finished, files: PayloadFiles) -> BaseException:
     else:
         job = explanation.job
         parts = _parts(finished, ending.payload, files) if ending.payload else []
+        # A call that never ran has the ending of the generation that could not be opened for it.
+        where = f"on {job.worker}" if job.worker else f"while rebuilding session {job.call_of}"
         if ending.status == "raised":
-            return codec.load_error(parts, f"job {job.id} on {job.worker}")
+            return codec.load_error(parts, f"job {job.id} {where}")
         kind = _FAILURES.get(ending.status, errors.JobFailed)
         if kind is errors.JobExited and job.kind in ("command", "service"):
             kind = errors.CommandFailed
@@ -74,7 +76,7 @@ def failure_of(finished: Finished, files: PayloadFiles) -> BaseException:
         text = "".join(f"\n{bytes(part).decode(errors='replace').rstrip()}" for part in parts[:1])
         if job.session and kind is errors.SessionLost:
             text += _WHY_LOST[job.session.recovery == "none"]
-        failure = kind(f"{explanation.summary} (on {job.worker}{tries}){text}")
+        failure = kind(f"{explanation.summary} ({where}{tries}){text}")
         if isinstance(failure, errors.JobExited):
             failure.returncode = ending.exit_code
     failure.explanation = explanation

@@ -33,8 +33,8 @@ class Sender:
             options = options.changed({"after": whole})
         return self.using(options)
 
-    def info(self, job_id: str) -> JobInfo:
-        return self.connection.ask(m.GetJob(read_text(job_id, "job id"))).jobs[0]
+    def info(self, job_id: str, session: bool = False) -> JobInfo:
+        return self.connection.ask(m.GetJob(read_text(job_id, "job id"), session)).jobs[0]
 
     def send(self, submit: m.Submit) -> Job[Any]:
         if not self._lifetime.accepting:

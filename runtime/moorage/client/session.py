@@ -55,7 +55,7 @@ class Session:
 
     def park(self) -> None:
         """Checkpoint it and free what it holds, now. It resumes at its next call."""
-        asked = -1
+        asked = None
         while not self._job.done():
             info = self.info()
             assert info.session
@@ -63,9 +63,8 @@ class Session:
                 return
             if info.session.pinned:
                 raise Error(f"session {self.id} cannot be parked: its object cannot be pickled")
-            idle = info.state == "running" and not info.session.pending_calls
-            if idle and asked != info.attempts:
-                asked = info.attempts
+            if not info.session.pending_calls and asked != (info.state, info.attempts):
+                asked = info.state, info.attempts
                 self._connection.tell(m.ParkSession(self.id))
             time.sleep(0.01)
         raise self._end()

@@ -70,16 +70,15 @@ def _too_late(ledger: Ledger, call: Archived) -> m.Finished:
     return m.Finished(job_id, call.outcome, problem=m.Problem("closed", text))
 
 
-def _find(ledger: Ledger, name: str) -> Job | Archived:
+def _find(ledger: Ledger, name: str, session: bool = False) -> Job | Archived:
     """A job by its id, or by a start or end that only its id has; or if unfinished, by name."""
     live, part = ledger.cluster.state.jobs, name.strip().lower()
     if found := live.get(part) or ledger.archive.get(part):
         return found
     ids = [job for job in live if job.startswith(part) or job.endswith(part)] if part else []
     ids += ledger.archive.ids_like(part, 5) if part else []
-    ids = [
-        job.work.id for job in live.values() if job.work.name == name and not job.work.session
-    ] or ids
+    named = (ledger.cluster.sessions.live if session else live).values()
+    ids = [job.work.id for job in named if job.work.name == name and not job.work.session] or ids
     if len(ids) == 1:
         return _find(ledger, ids[0])
     if ids:
@@ -204,8 +203,8 @@ def answer(ledger: Ledger, ask: m.Ask) -> m.Answer:
             case m.GetWorkers():
                 loads = sorted(ledger.cluster.fleet.loads.items())
                 return m.Answer(request, workers=tuple(worker_info(load) for _, load in loads))
-            case m.GetJob(job):
-                return m.Answer(request, jobs=(_info(ledger, _find(ledger, job)),))
+            case m.GetJob(job, session):
+                return m.Answer(request, jobs=(_info(ledger, _find(ledger, job, session)),))
             case m.GetJobs():
                 jobs, before = _jobs(ledger, question)
                 return m.Answer(request, jobs=jobs, before=before)

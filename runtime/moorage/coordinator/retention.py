@@ -39,13 +39,13 @@ def _state_of(session: str) -> str:
 
 def keep_step(ledger: Ledger, step: StepTaken) -> None:
     jobs, holdings = ledger.cluster.state.jobs, ledger.holdings
-    call, host = jobs[step.job], jobs[step.session]
+    call, host = jobs[step.call], jobs[step.job]
     if not host.session or not host.session.history:  # It is saved, or will never be replayed.
         keep_checkpoint(ledger, host)
         return
-    holdings.add(steps_of(step.session), call.work.input, ledger.inline.get(call.seq))
+    holdings.add(steps_of(step.job), call.work.input, ledger.inline.get(call.seq))
     if call.work.uses or call.work.after:
-        holdings.copy(step.job, steps_of(step.session))
+        holdings.copy(step.call, steps_of(step.job))
 
 
 def keep_checkpoint(ledger: Ledger, host: Job) -> None:

@@ -196,7 +196,11 @@ def _drain(cluster: Cluster, fact: e.DrainRequested, cause: int) -> Decisions:
 def _park(cluster: Cluster, fact: e.ParkRequested, cause: int) -> Decisions:
     if not (job := cluster.state.jobs.get(fact.job)) or not job.session:
         raise Inconsistent(f"there is no session {fact.job}")
-    return sessions.park(cause, job, "asked")
+    if job.phase == "queued" and job.session.built and cluster.sessions.is_idle(fact.job):
+        yield e.Parked(cause, fact.job, job.counted)
+        yield from place(cluster, cause)
+    else:
+        yield from sessions.park(cause, job, "asked")
 
 
 def _backoff_elapsed(cluster: Cluster, fact: e.BackoffElapsed, cause: int) -> Decisions:

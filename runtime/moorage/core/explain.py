@@ -85,7 +85,7 @@ def job_info(
     )
 
 
-def _attempt_info(state: State, attempt: Attempt) -> AttemptInfo:
+def _attempt_info(state: State, job: Job, attempt: Attempt) -> AttemptInfo:
     placed = attempt.placed
     device = state.reports[placed.report].device
     return AttemptInfo(
@@ -100,7 +100,7 @@ def _attempt_info(state: State, attempt: Attempt) -> AttemptInfo:
         rule=placed.rule,
         placed=attempt.time,
         ending=attempt.ending,
-        notes=tuple(session_story.generation_notes(attempt)),
+        notes=tuple(session_story.generation_notes(attempt)) if job.session else (),
     )
 
 
@@ -245,7 +245,7 @@ def explain_job(
     satisfiable = info.state != "refused" and (
         any(not verdict.misses for verdict in classes) or info.state not in ("queued", "blocked")
     )
-    attempts = tuple(_attempt_info(state, attempt) for attempt in job.attempts)
+    attempts = tuple(_attempt_info(state, job, attempt) for attempt in job.attempts)
     return Explanation(
         info, needs, satisfiable, summary, classes, tuple(reasons), tuple(ahead), attempts, error
     )

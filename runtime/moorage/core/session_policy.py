@@ -17,7 +17,8 @@ MOST_LOSSES = 20
 
 _CLOSED = Outcome("succeeded")
 _RETURNED = Ending("returned")
-_FATAL = ("raised", "exited", "unstartable", "device_fault", "diverged", "unsaved")
+_UNOPENED = ("raised", "exited", "unstartable", "device_fault", "unsaved")
+_FATAL = (*_UNOPENED, "diverged")
 
 
 def too_late(cluster: Cluster, call: Job) -> Outcome | None:
@@ -37,7 +38,7 @@ def park(cause: int, job: Job, why: e.ParkReason, room_for: str = "") -> Decisio
 
 
 def refuse(cluster: Cluster, cause: int, job: Job, outcome: Outcome) -> Decisions:
-    """For want of a worker, a session that has state keeps it. Only its calls are refused."""
+    """A session that has state keeps it when it cannot be opened now. Only its calls fail."""
     if not (job.session and job.session.built):
         yield from finish(cluster, cause, job.work.id, outcome)
         return
@@ -83,13 +84,19 @@ def _recall(cluster: Cluster, cause: int, session_id: str, ending: Ending) -> De
 def call_ended(cluster: Cluster, cause: int, call: Job, ending: Ending) -> Decisions:
     host = cluster.sessions.live[call.work.session]
     assert host.session
+    calls = cluster.sessions.calls[host.work.id]
+    if ending.status in STEPS and calls.sent and next(iter(calls.sent)) < call.attempts[-1].ticket:
+        ending = _RETURNED  # It overtook an earlier call, so it must not become a step.
+    elif ending.status == "returned" and call.cancelling:
+        yield from _settle_call(cluster, cause, call, ending)
+        return
     if ending.status in STEPS:
         yield e.StepTaken(cause, host.work.id, host.session.steps + 1, call.work.id)
         outcome = Outcome("succeeded" if ending.status == "succeeded" else "failed", ending)
         yield from finish(cluster, cause, call.work.id, outcome)
         return
     yield from _settle_call(cluster, cause, call, ending)
-    if ending.status != "unstartable" and not (ending.status == "returned" and call.cancelling):
+    if ending.status != "unstartable":
         # It may have changed the object half-way, so this generation is over.
         if not host.attempts[-1].stopping:
             yield e.StopOrdered(cause, host.work.id, host.attempts[-1].ticket)
@@ -109,8 +116,11 @@ def generation_ended(cluster: Cluster, cause: int, job: Job, ending: Ending) -> 
     hopeless = session.losses > (MOST_LOSSES if session.built else work.retries)
     if job.cancelling:
         yield from finish(cluster, cause, work.id, CANCELLED)
-    elif session.closing and idle and status not in _FATAL:
+    elif session.closing and idle and (session.built or status not in _FATAL):
         yield from finish(cluster, cause, work.id, _CLOSED)
+    elif status in _UNOPENED and session.built:
+        yield e.Parked(cause, work.id, counted)
+        yield from refuse(cluster, cause, job, Outcome("failed", ending))
     elif status in _FATAL or hopeless or (state_lost and work.terms.recovery == "none"):
         yield from finish(cluster, cause, work.id, Outcome("failed", ending))
     elif parked and stays and cluster.sessions.is_idle(work.id):

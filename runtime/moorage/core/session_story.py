@@ -49,6 +49,8 @@ def generation_notes(attempt: Attempt) -> Iterator[str]:
     if attempt.opened is not None:
         replay = f", {plural(attempt.replayed, 'step')} replayed" if attempt.replayed else ""
         yield f"opened at step {attempt.first_step} in {show_seconds(attempt.opened / 1e6)}{replay}"
+    elif not attempt.ending:
+        yield "being built, or rebuilt from its checkpoint and steps"
     if order := attempt.parking:
         yield f"told to park: {_PARKING.get(order.why) or f'{order.room_for} needed the room'}"
 
@@ -60,6 +62,6 @@ def call_reasons(cluster: Cluster, call: Job, host: Job) -> Iterator[str]:
         if attempt.stopping or attempt.parking:
             doing = "ending its generation"
         elif attempt.opened is None:
-            doing = "being built"
+            doing = "being rebuilt" if host.session and host.session.built else "being built"
     earlier = sum(other.seq < call.seq for other in cluster.sessions.calls_of(host.work.id))
     yield f"Its session {host.work.id} is {doing}, with {plural(earlier, 'call')} before this one."

@@ -118,8 +118,8 @@ class Sessions:
             session.save(ending.checkpoint)
 
     def take_step(self, event: e.StepTaken) -> None:
-        session, call = self.touch(event.session), self._state.jobs[event.job]
-        attempt, terms = call.attempts[-1], self.live[event.session].work.terms
+        session, call = self.touch(event.job), self._state.jobs[event.call]
+        attempt, terms = call.attempts[-1], self.live[event.job].work.terms
         if event.number != session.steps + 1 or not attempt.ending or not terms:
             raise Inconsistent(f"step {event.number} does not follow step {session.steps}")
         session.steps, session.losses = event.number, 0

@@ -73,7 +73,7 @@ class Ledger:
             self.cluster.apply(event)
             self.archive.add(entry)
             self.inline.forget(entry.job.seq)
-            if self._result and event.outcome.ending:
+            if self._result and (ending := event.outcome.ending) and ending.payload:
                 self.inline.add(entry.seq, self._result)
             self.on_finish(entry, dependents)
         else:

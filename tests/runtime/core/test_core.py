@@ -94,7 +94,7 @@ def test_nothing_that_could_start_is_left_waiting(steps):
         core.cluster.sessions.touched.update(core.cluster.sessions.live)
         assert next(session_policy.follow_up(core.cluster, 0), None) is None
         assert core.cluster.sessions.calls.keys() <= core.cluster.sessions.live.keys()
-    taken = [(t.session, int(t.job[1:])) for t in core.events if isinstance(t, e.StepTaken)]
+    taken = [(t.job, int(t.call[1:])) for t in core.events if isinstance(t, e.StepTaken)]
     assert sorted(taken, key=lambda step: step[0]) == sorted(set(taken))
 
 

@@ -51,7 +51,7 @@ def main(worker: int, channel_fd: int, tickets_fd: int) -> None:
             from moorage_workers.runner.session import Session
 
             assert run.terms
-            session = Session(caller, run.terms)
+            session = Session(caller, run.terms, lambda: channel.sendall(pipe.pack(pipe.Saving())))
             result = session.open(run)
         else:
             result = session.call(run) if run.action == "call" else session.park()

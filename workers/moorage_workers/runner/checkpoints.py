@@ -1,7 +1,8 @@
 """A session's object as payload parts, with more of it kept than a plain pickle keeps.
 
 Arrays and tensors that share memory still do afterwards, tensors keep their gradients, and the
-global random generators go on from where they were.
+global random generators go on from where they were. Stored checkpoints name this module and its
+rebuilding functions, so those keep their names and arguments.
 """
 
 import random
@@ -11,7 +12,10 @@ from typing import Any
 
 from moorage_protocol import codec
 from moorage_protocol.context import context
+from moorage_protocol.errors import PayloadError
 from moorage_protocol.payloads import Part
+
+_VERSION = 1
 
 
 def _library(value: object) -> str:
@@ -117,11 +121,13 @@ def _generators() -> dict[str, Any]:
 
 
 def dump(value: object) -> list[Part]:
-    return codec.dumps((value, _generators()), pickler=_Pickler)
+    return codec.dumps((_VERSION, value, _generators()), pickler=_Pickler)
 
 
 def load(parts: Sequence[Part]) -> Any:
-    value, states = codec.loads(parts)
+    version, value, states = codec.loads(parts)
+    if version > _VERSION:
+        raise PayloadError(f"the checkpoint has version {version}. Upgrade Moorage on this worker.")
     random.setstate(states["python"])
     if "numpy" in states:
         import numpy as np

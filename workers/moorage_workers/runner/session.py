@@ -4,6 +4,7 @@ import functools
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,8 +18,8 @@ from moorage_workers.runner.calls import Caller, Halt
 
 
 class Session:
-    def __init__(self, caller: Caller, terms: SessionTerms) -> None:
-        self._caller, self._terms = caller, terms
+    def __init__(self, caller: Caller, terms: SessionTerms, on_save: Callable[[], None]) -> None:
+        self._caller, self._terms, self._on_save = caller, terms, on_save
         self._object: Any = None
         self._salt = b""
         self._digest = ""
@@ -61,7 +62,8 @@ class Session:
             raise
         except BaseException as error:
             raised = f"This time it raised:\n{''.join(traceback.format_exception(error))}"
-        if self._digest != step.digest and (step.digest or raised):
+        comparable = step.digest.startswith(structure.VERSION) or (raised and not step.digest)
+        if comparable and self._digest != step.digest:
             raise Halt(
                 "diverged",
                 f"step {number} (job {step.job}) gave another result when it was replayed. "
@@ -95,6 +97,7 @@ class Session:
         )
 
     def _save(self) -> Ref:
+        self._on_save()
         self._steps = self._micros = 0
         ref = self._caller.files.store_file(checkpoints.dump(self._object))
         self._saved = True

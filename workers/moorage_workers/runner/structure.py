@@ -13,6 +13,9 @@ import pathlib
 import uuid
 from typing import Any
 
+VERSION = "1:"
+"""Starts each digest. Raise it with any change here: older digests then go unchecked."""
+
 _BY_TEXT = (
     *(type(None), bool, float, complex, range),
     *(decimal.Decimal, fractions.Fraction, uuid.UUID, pathlib.PurePath),
@@ -78,11 +81,11 @@ def _digest(value: Any) -> bytes:
 def of_result(value: object, salt: bytes) -> str:
     """Empty if the value, or anything in it, is of a type whose content is not known."""
     try:
-        return _hash("result", salt, _digest(value)).hex()[:32]
+        return VERSION + _hash("result", salt, _digest(value)).hex()[:32]
     except Exception:  # Also a cycle, or a tensor that is not dense.
         return ""
 
 
 def of_error(error: BaseException, salt: bytes) -> str:
     """Only its type: messages often hold addresses and times."""
-    return _hash("error", salt, type(error).__qualname__.encode()).hex()[:32]
+    return VERSION + _hash("error", salt, type(error).__qualname__.encode()).hex()[:32]

@@ -29,13 +29,16 @@ class Attempt:
     arrived: float = field(default_factory=time.monotonic)
     started: float | None = None
     stopping: Reason | None = None
+    saving: bool = False
     action: Action = "run"
     false_starts: int = 0
 
     @property
     def deadline(self) -> float | None:
         limit = self.dispatch.work.timeout_ms
-        return self.started + limit / 1000 if limit and self.started and not self.stopping else None
+        if not limit or not self.started or self.stopping or self.saving:
+            return None
+        return self.started + limit / 1000
 
     @property
     def micros(self) -> int:

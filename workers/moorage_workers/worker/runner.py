@@ -17,7 +17,7 @@ from moorage_workers import pipe
 from moorage_workers.worker.attempt import Attempt, Site
 from moorage_workers.worker.children import Child, Stream
 
-_decode = msgspec.msgpack.Decoder(pipe.Ready | pipe.Result).decode
+_decode = msgspec.msgpack.Decoder(pipe.Ready | pipe.Saving | pipe.Result).decode
 _DONTWAIT = int(socket.MSG_DONTWAIT)
 _FALSE_STARTS = 3
 
@@ -163,6 +163,8 @@ class Runner:
             self.ready = True
             if isinstance(message, pipe.Result):
                 self._finish(message)
+            elif isinstance(message, pipe.Saving):
+                self.attempts[0].saving = True
 
     def _finish(self, result: pipe.Result) -> None:
         if not (self._markers[1] and self._markers[2]):

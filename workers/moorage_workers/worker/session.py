@@ -2,6 +2,7 @@
 
 import math
 import time
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import msgspec
 
 from moorage_protocol import messages as m
 from moorage_protocol.launch import decode_launch
+from moorage_protocol.limits import LAST_CHECKPOINT
 from moorage_protocol.wording import ending_text
 from moorage_protocol.work import STEPS, Ending
 from moorage_workers.worker.attempt import Attempt, Reason, Site
@@ -25,10 +27,12 @@ class Session:
         """Raises OSError if it cannot start."""
         self._site, self._holder, self._budget, self._on_end = site, holder, budget, on_end
         self._ticket, self._job = holder.dispatch.ticket, holder.dispatch.work.id
+        launch = decode_launch(holder.launch)
+        # Sets of text must iterate alike in every generation, or a replay would differ.
+        seed = b"PYTHONHASHSEED", b"%d" % zlib.crc32(self._job.encode())
+        launch = msgspec.structs.replace(launch, env=(seed, *launch.env))
         with_device = holder.dispatch.hold != "host"
-        self.runner = Runner(
-            site, decode_launch(holder.launch), with_device, self._ended, self._exited
-        )
+        self.runner = Runner(site, launch, with_device, self._ended, self._exited)
         self._final: tuple[Ending, bytes | None] | None = None
         self._unstarted: list[Attempt] = []
         """Calls that this generation will not take. They go back after its own ending."""
@@ -82,7 +86,11 @@ class Session:
     def advance(self, now: float) -> float:
         """Returns when to be called again at the latest."""
         self.runner.flush()
-        if not self.runner.attempts or (running := self.runner.attempts[0]).action != "call":
+        if not self.runner.attempts or self.runner.ending:
+            return math.inf
+        if (running := self.runner.attempts[0]).action != "call":
+            if now > self._cut_at + LAST_CHECKPOINT:
+                self._end(Ending("lost", detail="it shut down before the checkpoint was written"))
             return math.inf
         deadline = running.deadline or math.inf
         due = math.inf if running.stopping else min(deadline, self._cut_at)
@@ -111,6 +119,9 @@ class Session:
                 self._end(Ending("lost", detail="it shut down, and the object cannot be pickled"))
             else:
                 uplink.tell(m.Pinned(self._job, self._ticket))
+                waiting, self._unstarted = self._unstarted, []
+                for call in waiting:
+                    self.call(call)
         else:
             self._end(ending, data)
 
