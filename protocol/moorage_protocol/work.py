@@ -103,6 +103,9 @@ class Ending(Record, frozen=True):
     """The session's state after this call, or when it was parked. Always a file."""
 
 
+RETURNED = Ending("returned")
+
+
 class Outcome(Record, frozen=True):
     """The one recorded end of a job."""
 

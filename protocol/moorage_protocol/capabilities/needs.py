@@ -258,11 +258,6 @@ class Needs(Record, frozen=True, metaclass=_Lenient):
     def replace(self, **changes: object) -> Self:
         return type(self)(**(self.given() | changes))
 
-    @property
-    def required(self) -> RequiredCapabilities:
-        fields = RequiredCapabilities.__struct_fields__
-        return RequiredCapabilities(**{field: getattr(self, field) for field in fields})
-
     def static(self) -> Self:
         """Without the amounts that a job reserves. Jobs with equal static needs form a class."""
         return msgspec.structs.replace(self, memory=0, cpus=0, host_memory=0)

@@ -1,6 +1,5 @@
 """The two ways to get a client."""
 
-import os
 import shutil
 import tempfile
 import time
@@ -10,12 +9,12 @@ from moorage import settings
 from moorage.client.client import Client
 from moorage.client.connection import Connection
 from moorage.client.lifetime import Lifetime
+from moorage.client.options import StrPath
 from moorage.errors import Unreachable
 from moorage.supervisor import Supervisor
 from moorage_protocol.errors import DirectoryError
 from moorage_protocol.home import Home, lock_owner, refuse_second_coordinator
 
-StrPath = str | os.PathLike[str]
 STARTING = 240.0
 """How long a coordinator that is running may take to answer: it waits for its workers' probes."""
 

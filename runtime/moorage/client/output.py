@@ -1,7 +1,6 @@
 """Reading a job's output, as it is or as it grows."""
 
 import codecs
-import time
 from collections.abc import Callable, Iterator
 from typing import Literal
 
@@ -15,7 +14,7 @@ def read(
     connection: Connection,
     job: str,
     follow: bool,
-    pause: Callable[[float], object] = time.sleep,
+    pause: Callable[[float], object],
 ) -> Iterator[Piece]:
     """Bytes with their stream. What was dropped, and each new attempt, is noted on stderr."""
     ticket = offset = 0

@@ -1,7 +1,6 @@
 """An object that lives beside a device, and outlives it."""
 
 import copy
-import html
 import time
 from collections.abc import Callable
 from concurrent.futures import wait
@@ -96,4 +95,4 @@ class Session:
         return f"<Session {self.id} {self.name!r}>"
 
     def _repr_html_(self) -> str:
-        return self._job._repr_html_().replace("Job", html.escape("Session"), 1)
+        return self._job._repr_html_().replace("Job", "Session", 1)

@@ -17,7 +17,7 @@ from moorage.core.state import Inconsistent, Job
 from moorage_protocol import events as e
 from moorage_protocol.capabilities.matching import match
 from moorage_protocol.units import show_bytes
-from moorage_protocol.work import Ending, Outcome
+from moorage_protocol.work import RETURNED, Ending, Outcome
 
 POLICY = 1
 FIRST_BACKOFF_MS = 500
@@ -30,7 +30,7 @@ _GONE = {
     "silent": Ending("lost", detail="it fell silent"),
     "died": Ending("lost", detail="it died"),
     # It reported all that it had before it left, so what remains never reached it.
-    "left": Ending("returned"),
+    "left": RETURNED,
 }
 _SUCCEEDED_BY = Ending("lost", detail="its successor joined")
 

@@ -174,9 +174,7 @@ def _obstacle(cluster: Cluster, job: Job, load: Load) -> str:
 def _queue_reasons(cluster: Cluster, job: Job, ahead: list[str]) -> Iterator[str]:
     """Also fills `ahead` with the first of the jobs that are in line before this one."""
     state = cluster.state
-    needs = state.needs_of(job.work)
-    kinds = placement.granted(cluster, job.work.needs)
-    kinds = [kind for kind in kinds if not match_amounts(needs, kind.report)]
+    kinds = placement.capable(cluster, job.work)
     names = [name for kind in kinds for name in sorted(kind.members)]
     if not names:
         yield "It waits for a worker that can run it to join."

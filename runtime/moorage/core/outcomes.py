@@ -4,10 +4,9 @@ from collections import deque
 from collections.abc import Iterator
 
 from moorage.core.cluster import Cluster
-from moorage.core.placement import granted
+from moorage.core.placement import capable
 from moorage.core.state import Job
 from moorage_protocol import events as e
-from moorage_protocol.capabilities.matching import match_amounts
 from moorage_protocol.work import Outcome
 
 Decisions = Iterator[e.Event]
@@ -19,11 +18,7 @@ def refusal(cluster: Cluster, job: Job) -> Outcome | None:
     work = job.work
     if work.wait or work.session or (work.service and job.attempts):
         return None
-    kinds = granted(cluster, work.needs)
-    if work.memory or work.cpus or work.host_memory:
-        needs = cluster.state.needs_of(work)
-        kinds = [kind for kind in kinds if not match_amounts(needs, kind.report)]
-    if kinds:
+    if capable(cluster, work):
         return None
     sizes = ((digest, len(kind.members)) for digest, kind in cluster.fleet.classes.items())
     return Outcome("refused", fleet=tuple(sorted(sizes)))

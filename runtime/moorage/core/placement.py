@@ -5,17 +5,18 @@ workers are tried in the order of `preference`; within a class, ties go to the s
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from moorage.core.cluster import Cluster
 from moorage.core.fleet import Load, WorkerClass
 from moorage.core.lanes import Lane, Shape
 from moorage.core.state import Job, code_key
+from moorage_protocol.capabilities.matching import match_amounts
 from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.capabilities.report import Report
 from moorage_protocol.events import Placed, Rule
 from moorage_protocol.limits import GIB
-from moorage_protocol.work import Hold
+from moorage_protocol.work import Hold, Work
 
 SHORT = 10_000
 """A function that takes fewer microseconds than this is short."""
@@ -41,6 +42,15 @@ def granted(cluster: Cluster, needs: str) -> list[WorkerClass]:
     return kinds
 
 
+def capable(cluster: Cluster, work: Work) -> list[WorkerClass]:
+    """The classes whose workers could run this work when idle."""
+    kinds = granted(cluster, work.needs)
+    if work.memory or work.cpus or work.host_memory:
+        needs = cluster.state.needs_of(work)
+        return [kind for kind in kinds if not match_amounts(needs, kind.report)]
+    return kinds
+
+
 def holding(cluster: Cluster, shape: Shape, report: Report) -> tuple[Hold | None, int]:
     """What such a job would hold on such a worker, if it can run there, and how many CPUs."""
     if cluster.state.needs[shape.needs].gpu is False:
@@ -56,11 +66,28 @@ def is_usable(load: Load) -> bool:
     return load.worker.available >= min(GIB, load.kind.report.device.memory // 2)
 
 
-def host_fits(load: Load, cpus: int, memory: int) -> bool:
-    report, host = load.kind.report, load.host
-    return (not cpus or host.cpus + cpus <= report.cpus) and (
-        not memory or host.memory + memory <= report.host_memory
+def host_fits(load: Load, cpus: int, memory: int, gone: Sequence[Job] = ()) -> bool:
+    report, used_cpus, used_memory = load.kind.report, load.host.cpus, load.host.memory
+    for other in gone:
+        used_cpus -= other.attempts[-1].placed.cpus
+        used_memory -= other.work.host_memory
+    return (not cpus or used_cpus + cpus <= report.cpus) and (
+        not memory or used_memory + memory <= report.host_memory
     )
+
+
+def fits(cluster: Cluster, job: Job, load: Load, gone: Sequence[Job] = ()) -> bool:
+    """Whether this worker has room for the job, once the jobs in `gone` have left it."""
+    work = job.work
+    hold, cpus = holding(cluster, Shape.of(job), load.kind.report)
+    whole = load.whole - sum(other.attempts[-1].placed.hold == "whole" for other in gone)
+    reserved = load.reserved - sum(other.work.memory for other in gone)
+    device = {
+        "whole": not whole and not reserved and is_usable(load),
+        "share": not whole and reserved + work.memory <= load.worker.available,
+        "host": True,
+    }
+    return device.get(hold or "", False) and host_fits(load, cpus, work.host_memory, gone)
 
 
 def _best_in(cluster: Cluster, kind: WorkerClass, shape: Shape, memory: int) -> Load | None:
@@ -91,19 +118,12 @@ def _cost(cluster: Cluster, job: Job) -> int:
     return max(micros, LEAST_COST)
 
 
-def _warm(cluster: Cluster, job: Job, shape: Shape, kinds: list[WorkerClass]) -> Load | None:
+def _warm(cluster: Cluster, job: Job, kinds: list[WorkerClass]) -> Load | None:
     """The first worker, by name, that has the job's resident object and can start it now."""
     digests = {kind.digest for kind in kinds}
     for name in sorted(cluster.fleet.residents.get((job.work.tenant, job.work.resident), ())):
         load = cluster.fleet.loads[name]
-        hold, cpus = holding(cluster, shape, load.kind.report)
-        if hold == "whole":
-            fits = not load.whole and not load.reserved and is_usable(load)
-        else:
-            has_room = not load.whole and load.free >= job.work.memory
-            fits = hold == "host" or (hold == "share" and has_room)
-        present = load.worker.takes_work and load.kind.digest in digests
-        if present and fits and host_fits(load, cpus, shape.host_memory):
+        if load.worker.takes_work and load.kind.digest in digests and fits(cluster, job, load):
             return load
     return None
 
@@ -149,7 +169,7 @@ def _choose(cluster: Cluster, lane: Lane) -> tuple[Job, Load, Rule] | None:
     job = jobs[rank[2]]
     for kind in kinds:
         if load := _best_in(cluster, kind, shape, job.work.memory):
-            if job.work.resident and (warm := _warm(cluster, job, shape, kinds)):
+            if job.work.resident and (warm := _warm(cluster, job, kinds)):
                 return job, warm, "resident"
             return job, load, _RULES[holding(cluster, shape, kind.report)[0]]
     behind = _behind_short_work(cluster, job, shape, kinds)

@@ -4,19 +4,17 @@ from collections.abc import Iterator
 
 from moorage.core import placement
 from moorage.core.cluster import Cluster
-from moorage.core.fleet import Load
-from moorage.core.lanes import Lane, Shape
+from moorage.core.lanes import Lane
 from moorage.core.outcomes import CANCELLED, Decisions, finish, refusal
 from moorage.core.state import Job
 from moorage_protocol import events as e
-from moorage_protocol.work import STEPS, Ending, Outcome
+from moorage_protocol.work import RETURNED, STEPS, Ending, Outcome
 
 WINDOW = 256
 """How many calls a session's worker may hold."""
 MOST_LOSSES = 20
 
 _CLOSED = Outcome("succeeded")
-_RETURNED = Ending("returned")
 _UNOPENED = ("raised", "exited", "unstartable", "device_fault", "unsaved")
 _FATAL = (*_UNOPENED, "diverged")
 
@@ -78,7 +76,7 @@ def _recall(cluster: Cluster, cause: int, session_id: str, ending: Ending) -> De
     for ticket, call in sorted(calls.sent.items()) if calls else ():
         yield e.AttemptLost(cause, call.work.id, ticket, ending)
         yield from _settle_call(cluster, cause, call, ending)
-        ending = _RETURNED
+        ending = RETURNED
 
 
 def call_ended(cluster: Cluster, cause: int, call: Job, ending: Ending) -> Decisions:
@@ -86,7 +84,7 @@ def call_ended(cluster: Cluster, cause: int, call: Job, ending: Ending) -> Decis
     assert host.session
     calls = cluster.sessions.calls[host.work.id]
     if ending.status in STEPS and calls.sent and next(iter(calls.sent)) < call.attempts[-1].ticket:
-        ending = _RETURNED  # It overtook an earlier call, so it must not become a step.
+        ending = RETURNED  # It overtook an earlier call, so it must not become a step.
     elif ending.status == "returned" and call.cancelling:
         yield from _settle_call(cluster, cause, call, ending)
         return
@@ -100,14 +98,14 @@ def call_ended(cluster: Cluster, cause: int, call: Job, ending: Ending) -> Decis
         # It may have changed the object half-way, so this generation is over.
         if not host.attempts[-1].stopping:
             yield e.StopOrdered(cause, host.work.id, host.attempts[-1].ticket)
-        yield from _recall(cluster, cause, host.work.id, _RETURNED)
+        yield from _recall(cluster, cause, host.work.id, RETURNED)
 
 
 def generation_ended(cluster: Cluster, cause: int, job: Job, ending: Ending) -> Decisions:
     work, session, status = job.work, job.session, ending.status
     assert session
     assert work.terms
-    yield from _recall(cluster, cause, work.id, ending if status == "lost" else _RETURNED)
+    yield from _recall(cluster, cause, work.id, ending if status == "lost" else RETURNED)
     attempt = job.attempts[-1] if status != "returned" else None
     counted, idle = job.counted + bool(attempt), work.id not in cluster.sessions.calls
     parked = bool(attempt and status == "parked" and not attempt.stopping)
@@ -158,26 +156,6 @@ def _advance(cluster: Cluster, cause: int, job: Job) -> Decisions:
             yield from _send_calls(cluster, cause, job)
 
 
-def _fits_without(cluster: Cluster, job: Job, load: Load, gone: list[Job]) -> bool:
-    """Whether the job could start on this worker once the sessions in `gone` have left it."""
-    work, report = job.work, load.kind.report
-    hold, cpus = placement.holding(cluster, Shape.of(job), report)
-    whole = load.whole - sum(other.attempts[-1].placed.hold == "whole" for other in gone)
-    reserved = load.reserved - sum(other.work.memory for other in gone)
-    host_cpus = load.host.cpus - sum(other.attempts[-1].placed.cpus for other in gone)
-    host_memory = load.host.memory - sum(other.work.host_memory for other in gone)
-    device = {
-        "whole": not whole and not reserved and placement.is_usable(load),
-        "share": not whole and reserved + work.memory <= load.worker.available,
-        "host": True,
-    }
-    return (
-        device.get(hold or "", False)
-        and (not cpus or host_cpus + cpus <= report.cpus)
-        and (not work.host_memory or host_memory + work.host_memory <= report.host_memory)
-    )
-
-
 def _evictions(
     cluster: Cluster, lane: Lane, by_worker: dict[str, list[Job]]
 ) -> Iterator[tuple[Job, list[Job]]]:
@@ -193,7 +171,7 @@ def _evictions(
         ):
             job = cluster.state.jobs[rank[2]]
             for count in range(1, len(sessions) + 1):
-                if _fits_without(cluster, job, load, sessions[:count]):
+                if placement.fits(cluster, job, load, sessions[:count]):
                     yield job, sessions[:count]
                     break
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from moorage_protocol.messages import Replay, Restore
 from moorage_protocol.payloads import SALT, error_text
-from moorage_protocol.work import STEPS, Ending, Ref, SessionTerms
+from moorage_protocol.work import RETURNED, STEPS, Ending, Ref, SessionTerms
 from moorage_workers.pipe import Result, Run
 from moorage_workers.runner import checkpoints, structure
 from moorage_workers.runner.calls import Caller, Halt
@@ -132,5 +132,5 @@ class Session:
             )
         except Exception:
             if self._terms.recovery == "none":
-                return Result(Ending("returned"))
+                return Result(RETURNED)
             return Result(Ending("parked", detail="without a new checkpoint"), spent=True)

@@ -17,7 +17,7 @@ from moorage_workers import family
 
 Stream = Literal[1, 2]
 
-# A shell costs a hundredth of an interpreter's memory while it waits for the worker to die.
+# A shell costs far less memory than an interpreter while it waits for the worker to die.
 _GUARD = 'while read -r line; do pids=$line; done; exec "$0" -I -S "$1" "$2" $pids'
 _buffer = bytearray(1 << 20)  # No pipe holds more, so a read never splits an atomic write.
 
@@ -162,7 +162,7 @@ class Child:
             abandon_on_cancel=True,
         )
         self._exited.set()
-        patience = (self._kill_at or 0) - time.monotonic() if self._kill_at else 0
+        patience = self._kill_at - time.monotonic() if self._kill_at else 0
         await trio.to_thread.run_sync(
             family.end, self._mark, {pid}, max(patience, 0), limiter=children.threads
         )

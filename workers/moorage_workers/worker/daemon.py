@@ -33,7 +33,7 @@ from moorage_protocol.wording import model_text
 from moorage_workers.worker import memory, software
 from moorage_workers.worker.attempt import Site
 from moorage_workers.worker.children import Children
-from moorage_workers.worker.discovery import DiscoveryError
+from moorage_workers.worker.discovery import DiscoveryError, memory_use
 from moorage_workers.worker.host import host_resources
 from moorage_workers.worker.probing import probe
 from moorage_workers.worker.station import Station
@@ -86,7 +86,9 @@ class _Worker:
             host=host,
             pid=os.getpid(),
             report="",
-            available=memory.available(plan.gpu, self._total, limit) if plan.gpu else limit,
+            available=memory.available(memory_use(plan.gpu), self._total, limit)
+            if plan.gpu
+            else limit,
             gpu=plan.gpu,
             gpu_memory=self._total if plan.gpu and (plan.memory_limit or plan.parts > 1) else 0,
         )

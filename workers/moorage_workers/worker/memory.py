@@ -4,7 +4,7 @@ import contextlib
 import os
 
 from moorage_protocol.limits import GIB, MIB
-from moorage_workers.worker.discovery import memory_use
+from moorage_workers.worker.discovery import MemoryUse, memory_use
 from moorage_workers.worker.station import Station
 
 _STEP = 256 * MIB
@@ -12,23 +12,23 @@ _CONTEXT = 3 * GIB
 """More than a CUDA context and its libraries' code take."""
 
 
-def available(uuid: str, total: int, limit: int, ours: int = 0) -> int:
+def available(use: MemoryUse, total: int, limit: int, ours: int = 0) -> int:
     """In steps, so that small changes are not logged."""
-    outside = max(memory_use(uuid).used - ours, 0)
+    outside = max(use.used - ours, 0)
     return max(min(limit, total - round(outside / _STEP) * _STEP), 0)
 
 
 def review(uuid: str, total: int, limit: int, station: Station, children: set[int]) -> None:
     """Measure what is available, and end idle runners that hold memory that no pool knows of."""
-    by_pid, ours = memory_use(uuid).by_pid, 0
-    for pid, size in by_pid.items():
+    use, ours = memory_use(uuid), 0
+    for pid, size in use.by_pid.items():
         with contextlib.suppress(OSError):
             ours += size if os.getsid(pid) in children else 0
     for runner in station.runners:
-        held = by_pid.get(runner.child.pid, 0)
+        held = use.by_pid.get(runner.child.pid, 0)
         if not runner.attempts and held > 1.25 * runner.resident_bytes + _CONTEXT:
             runner.end(gently=False)
     # In a container NVML may not know our pids. Then only an idle device tells anything.
     if ours or not station.holds_device:
         resident = sum(resident.size for resident in station.residents())
-        station.available = available(uuid, total, limit, ours or resident)
+        station.available = available(use, total, limit, ours or resident)

@@ -12,11 +12,10 @@ from moorage_protocol import messages as m
 from moorage_protocol.launch import decode_launch
 from moorage_protocol.limits import LAST_CHECKPOINT
 from moorage_protocol.wording import ending_text
-from moorage_protocol.work import STEPS, Ending
+from moorage_protocol.work import RETURNED, STEPS, Ending
 from moorage_workers.worker.attempt import Attempt, Reason, Site
 from moorage_workers.worker.runner import Runner
 
-_RETURNED = Ending("returned")
 _ROLLED_BACK = Ending("stopped", detail="to roll a call back")
 
 
@@ -61,7 +60,7 @@ class Session:
         self._unstarted[:0] = self.runner.take_back()
         self.runner.read_results()
         if not self._opened:
-            self._end(Ending("lost", detail="it shut down") if self.runner.attempts else _RETURNED)
+            self._end(Ending("lost", detail="it shut down") if self.runner.attempts else RETURNED)
         self._cut_at = time.monotonic() + self._site.children.grace
         self.park()
 
@@ -79,7 +78,7 @@ class Session:
             if runner.ending:
                 self._unstarted.append(attempt)
             elif attempt.dispatch.ticket == ticket:
-                self._site.uplink.ended(ticket, _RETURNED, lane=self._ticket)
+                self._site.uplink.ended(ticket, RETURNED, lane=self._ticket)
             else:
                 runner.give(attempt, self._budget)
 
@@ -135,5 +134,5 @@ class Session:
         uplink.ended(self._ticket, msgspec.structs.replace(ending, micros=micros), data)
         for attempt in (*unstarted, *self._unstarted):
             if attempt.action == "call":
-                uplink.ended(attempt.dispatch.ticket, _RETURNED, lane=self._ticket)
+                uplink.ended(attempt.dispatch.ticket, RETURNED, lane=self._ticket)
         self._on_end(self._holder)

@@ -10,7 +10,7 @@ from moorage_protocol import payloads
 from moorage_protocol.errors import Error
 from moorage_protocol.launch import decode_launch
 from moorage_protocol.messages import Dispatch
-from moorage_protocol.work import Ending, Resident
+from moorage_protocol.work import RETURNED, Ending, Resident
 from moorage_workers.worker import snapshots
 from moorage_workers.worker.attempt import Attempt, Reason, Site
 from moorage_workers.worker.command import Command
@@ -23,7 +23,6 @@ _WARM_FOR = 30.0
 """Of the idle runners that hold nothing resident, only the latest outlasts this many seconds."""
 _MOST_SPARE = 3
 _UNSTARTABLE = (OSError, Error, ValueError, msgspec.MsgspecError)
-_RETURNED = Ending("returned")
 
 
 def _problem(error: Exception) -> str:
@@ -67,7 +66,7 @@ class Station:
             session.call(Attempt(dispatch, b"", b"", action="call"))
             return
         if self._closing or dispatch.within:
-            site.uplink.ended(dispatch.ticket, _RETURNED, lane=dispatch.within)
+            site.uplink.ended(dispatch.ticket, RETURNED, lane=dispatch.within)
             return
         try:
             launch = bytes(payloads.split(dispatch.data or site.files.map(work.input))[0])
@@ -94,7 +93,7 @@ class Station:
                 place.child.stop()
         elif waiting := [a for a in self._waiting if a.dispatch.ticket == ticket]:
             self._waiting.remove(waiting[0])
-            self._site.uplink.ended(ticket, _RETURNED)
+            self._site.uplink.ended(ticket, RETURNED)
 
     def park(self, ticket: int) -> None:
         if session := self._sessions.get(ticket):
@@ -189,7 +188,7 @@ class Station:
             attempt = self._waiting.popleft()
             dispatch = attempt.dispatch
             if self._closing or (self._is_late(attempt, now) and (blocked or self.holds_device)):
-                self._site.uplink.ended(dispatch.ticket, _RETURNED)
+                self._site.uplink.ended(dispatch.ticket, RETURNED)
                 continue
             try:
                 place = None if blocked and dispatch.hold != "host" else self._try_start(attempt)
