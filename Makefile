@@ -11,7 +11,9 @@ SIDE_BY_SIDE := $(if $(CUDA),,-n 3 --dist loadfile)
 .PHONY: install demo test test-browser test-deploy test-examples test-faults test-granite
 .PHONY: test-namespaces test-postgres test-sanitizer fuzz lint bench bench-peers bench-scale bench-text
 
+# The tests start thousands of processes, which may be told not to write bytecode themselves.
 install: .venv/installed-$(or $(GPU_EXTRA),cpu)
+	@$(BIN)/python -m compileall -q protocol runtime workers tests
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Moorage needs Python 3.11 or newer: make PYTHON=python3.11")'

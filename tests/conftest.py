@@ -80,7 +80,7 @@ def client(tmp_path_factory, server):
     store = server and server.new_database()
     with moorage.local(dir, workers=2, cpu=True, grace=0.5, store=store) as client:
         yield client
-        client.shutdown(cancel_futures=True)
+        client.cancel(client._lifetime.unfinished())
     assert_verifies(dir)
 
 

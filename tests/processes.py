@@ -13,6 +13,7 @@ import moorage
 from moorage.audit import verify
 from moorage.audit.source import open_source
 from moorage.log import chain
+from moorage_protocol.events import JobSubmitted
 from moorage_protocol.home import Home
 from moorage_protocol.pulse import last_beats
 
@@ -44,6 +45,12 @@ def logged(dir, kind=object):
     with open_source(dir) as source:
         batches = [batch for batch, _ in chain.read(source.db, chain.Head())]
     return [event for batch in batches for event in batch.events if isinstance(event, kind)]
+
+
+def stored_files(dir):
+    """Those of payloads, without code snapshots."""
+    code = {event.work.snapshot for event in logged(dir, JobSubmitted)} - {None}
+    return set(Home(dir).payloads.iterdir()) - {Home(dir).payloads / ref.digest for ref in code}
 
 
 def assert_verifies(dir):

@@ -1,8 +1,10 @@
 """Writing, reading and deleting large files, with the copy, the hash and the disk overlapped."""
 
 import contextlib
+import ctypes
 import functools
 import hashlib
+import mmap
 import os
 import queue
 import threading
@@ -14,6 +16,7 @@ from moorage_protocol.limits import MIB
 
 _STEP = 2 * MIB
 _SYNC_FILE_RANGE_WRITE = 2
+_MAP_FIXED = 0x10
 
 
 def _beside(work: Callable[[], object], size: int) -> Callable[[], object]:
@@ -47,10 +50,8 @@ class _Digest:
 def _write_back() -> Callable[[int], object]:
     """Has the disk start on a file's new pages. It is only a hint: errors show at the sync."""
     try:
-        import ctypes
-
         call = ctypes.CDLL(None).sync_file_range
-    except (ImportError, AttributeError, OSError):
+    except (AttributeError, OSError):
         return lambda _: None
     call.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint
     return lambda descriptor: call(descriptor, 0, 0, _SYNC_FILE_RANGE_WRITE)
@@ -83,6 +84,24 @@ def read(descriptor: int, into: memoryview) -> str:
     finally:
         name = digest.close()
     return name
+
+
+@functools.cache
+def _mmap() -> Callable[..., int | None]:
+    call = ctypes.CDLL(None, use_errno=True).mmap
+    call.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
+    call.restype = ctypes.c_void_p
+    return call
+
+
+def map_privately(descriptor: int, size: int) -> mmap.mmap:
+    """`mmap.mmap` would keep a descriptor for each file, so the file is laid over blank pages."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+    if _mmap()(address, size, access, flags, descriptor, 0) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return memory
 
 
 def delete(path: Path) -> None:

@@ -14,6 +14,10 @@ class Message(Record, frozen=True):
     content: str
 
 
+ANY_SEED = -1
+"""Stands for a seed until the turn is submitted, which draws one."""
+
+
 class Sampling(Record, frozen=True):
     """None takes the value in the model's generation config; for `max_tokens`, all that fits."""
 

@@ -1,14 +1,18 @@
 """Python values as payload parts. Only clients and runners import this; it unpickles."""
 
+import contextlib
+import functools
 import io
 import marshal
 import pickle
 import sys
+import threading
 import traceback
+import typing
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from types import CodeType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -19,6 +23,20 @@ from moorage_protocol.payloads import Part, error_text
 from moorage_protocol.work import Ref
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_CACHED = type(functools.cache(len))
+_GENERATORS = {"Random": ("random", "_inst"), "RandomState": ("numpy.random.mtrand", "_rand")}
+"""By the name of its class, where each library keeps the generator behind its functions."""
+
+
+def _lock() -> object:
+    return threading.Lock()
+
+
+LOCKS: dict[type, Callable[[], object]] = {
+    type(threading.Lock()): _lock,
+    type(threading.RLock()): threading.RLock,
+    threading.local: threading.local,
+}
 
 
 class Pointer:
@@ -61,18 +79,91 @@ rebuilt_classes: weakref.WeakSet[type] = weakref.WeakSet()
 """Those that came to this process by value."""
 
 
+class Definitions:
+    """Set by a runner, to hear of each function and class that comes by value."""
+
+    on_arrival: Callable[[Any, dict[str, Any]], None] = staticmethod(lambda *_: None)
+    """Is also given the globals that came with a function."""
+
+
+def _fill_function(function: Any, filling: tuple[Callable[[Any, Any], None], Any]) -> None:
+    names = filling[1][1]["__globals__"]
+    filling[0](function, filling[1])
+    Definitions.on_arrival(function, names)
+
+
+def _cached(function: Callable[..., Any], maxsize: int | None, typed: bool) -> Any:
+    return functools.lru_cache(maxsize, typed)(function)
+
+
+def _fill_cached(cached: Any, attributes: dict[str, Any]) -> None:
+    vars(cached).update(attributes)
+    Definitions.on_arrival(cached, {})
+
+
+def _is_importable(value: Any) -> bool:
+    module = getattr(value, "__module__", "__main__")
+    found = None if module == "__main__" else sys.modules.get(module)
+    for name in getattr(value, "__qualname__", "?").split("."):
+        found = getattr(found, name, None)
+    return found is value
+
+
+def reduce_ordinary(value: Any) -> Any:
+    """For what scripts commonly hold, and cloudpickle refuses or gets wrong."""
+    kind: Any = type(value)
+    if kind is _CACHED and not _is_importable(value):
+        attributes = {k: v for k, v in vars(value).items() if k != "cache_parameters"}
+        arguments = value.__wrapped__, *map(value.cache_parameters().get, ("maxsize", "typed"))
+        return _cached, arguments, attributes, None, None, _fill_cached
+    if kind is functools.cached_property:
+        return kind, (value.func,), {"attrname": value.attrname}
+    if kind is typing.NewType and not _is_importable(value):
+        return kind, (value.__qualname__, value.__supertype__)
+    if kind in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
+        return kind, (), None, None, iter(list(value.items()))
+    if module := _GENERATORS.get(kind.__name__):
+        # After `from random import choice`, a copy would give every job the same numbers.
+        home = sys.modules.get(module[0])
+        if value is getattr(home, module[1], None):
+            return getattr, (home, module[1])
+    return NotImplemented
+
+
 def _fill_class(kind: type, filling: tuple[Callable[[type, Any], None], Any]) -> None:
     """A class that comes home keeps its methods; cloudpickle would put frozen copies there."""
     if kind not in _own_classes:
         rebuilt_classes.add(kind)
         filling[0](kind, filling[1])
+        Definitions.on_arrival(kind, {})
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     pointers: list[str | Ref] | None = None
+    seen: list[CodeType | str] | None = None
+    """Gathers the code that goes by value, and the modules of what goes by name."""
+    _own_locks: frozenset[int] = frozenset()
+    """Those that a function or a class holds. A new process would have new ones too."""
+
+    def _allow_locks(self, held: Iterable[object]) -> None:
+        self._own_locks = self._own_locks.union(id(v) for v in held if type(v) in LOCKS)
+
+    def globals_of(self, function: FunctionType, now: dict[str, Any]) -> dict[str, Any]:
+        return now
+
+    def _reduce_function(self, function: FunctionType, reduced: Any) -> Any:
+        slots = reduced[2][1]
+        slots["__globals__"] = self.globals_of(function, slots["__globals__"])
+        self._allow_locks(slots["__globals__"].values())
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # It is not assigned yet.
+                self._allow_locks([cell.cell_contents])
+        return *reduced[:2], (reduced[5], reduced[2]), None, None, _fill_function
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if self.seen is not None and (kind is CodeType or isinstance(value, ModuleType)):
+            self.seen.append(value if kind is CodeType else value.__name__)
         if kind is CodeType:
             # cloudpickle would drop the file's name, and with it a traceback's source lines.
             return marshal.loads, (marshal.dumps(value),)
@@ -85,8 +176,18 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _device_array, (value.get(order="A"),)
         if kind.__name__ == "Tensor" and kind.__module__ == "torch" and value.is_cuda:
             return _device_tensor, (value.detach().cpu(), value.requires_grad)
-        reduced = super().reducer_override(value)
-        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) == 6:
+        if id(value) in self._own_locks:
+            return LOCKS[kind], ()
+        if (reduced := super().reducer_override(value)) is NotImplemented:
+            reduced = reduce_ordinary(value)
+            by_name = kind is FunctionType or kind is _CACHED or isinstance(value, type)
+            if by_name and reduced is NotImplemented and self.seen is not None:
+                self.seen.append(str(value.__module__))
+            return reduced
+        if kind is FunctionType:
+            return self._reduce_function(value, reduced)
+        if isinstance(value, type) and len(reduced) == 6:
+            self._allow_locks(vars(value).values())
             if value not in rebuilt_classes:
                 _own_classes.add(value)
             return *reduced[:2], (reduced[5], reduced[2]), None, None, _fill_class
@@ -99,6 +200,7 @@ def dumps(
     *,
     buffers: bool = True,
     pickler: type[Pickler] = Pickler,
+    seen: list[CodeType | str] | None = None,
 ) -> list[Part]:
     """A pickle, then its arrays' memory, uncopied. What `value` points at joins `pointers`."""
     if type(value) in _ATOMS:
@@ -106,17 +208,20 @@ def dumps(
     file = io.BytesIO()
     found: list[pickle.PickleBuffer] = []
     writer = pickler(file, 5, buffer_callback=found.append if buffers else None)
-    writer.pointers = pointers
+    writer.pointers, writer.seen = pointers, seen
     writer.dump(value)
     return [file.getvalue(), *(buffer.raw() for buffer in found)]
 
 
 def dump_arguments(
-    args: tuple[Any, ...], kwargs: dict[str, Any], pointers: list[str | Ref]
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    pointers: list[str | Ref],
+    seen: list[CodeType | str] | None = None,
 ) -> list[Part]:
     if _ATOMS.issuperset(map(type, (*args, *kwargs.values()) if kwargs else args)):
         return [pickle.dumps((args, kwargs), 5)]
-    return dumps((args, kwargs), pointers)
+    return dumps((args, kwargs), pointers, seen=seen)
 
 
 def loads(parts: Sequence[Part]) -> Any:
@@ -170,7 +275,7 @@ def load_error(parts: Sequence[Part], where: str) -> BaseException:
     text = bytes(parts[0]).decode(errors="replace")
     try:
         error: BaseException = loads(parts[1:])
-    except Exception:
+    except (Exception, SystemExit):
         return RemoteError(f"{where} raised an exception that cannot be rebuilt here:\n{text}")
     error.__cause__ = RemoteTraceback(f"in {where}:\n{text.rstrip()}")
     return error

@@ -107,8 +107,8 @@ class Dialer(Generic[Incoming]):
         if header.connection != self._connection:
             return [], []
         if header.kind == Kind.REFUSED:
-            if header.version < limits.PROTOCOL:  # 0.1.0 would advise installing itself.
-                raise ConnectionRefused(versions.coordinator_too_old(header.version))
+            if header.version != limits.PROTOCOL:
+                raise ConnectionRefused(versions.mismatch(limits.PROTOCOL, header.version))
             raise ConnectionRefused(bytes(body).decode(errors="replace"))
         restarted = self.is_open and header.epoch > self._epoch
         if header.kind == Kind.RESET or restarted or header.number > self._expected:

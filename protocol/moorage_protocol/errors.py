@@ -12,6 +12,10 @@ class InvalidValue(Error, ValueError):
     """A need, option or setting is not valid. Nothing was submitted or changed."""
 
 
+class KeyConflict(Error):
+    """The key already names a job with other code or arguments. Nothing was submitted."""
+
+
 class PayloadError(Error):
     """A stored argument or result cannot be written, is missing, or is damaged."""
 

@@ -18,7 +18,7 @@ from moorage_protocol.record import Count, Name, Record
 from moorage_protocol.tenants import Allowance
 from moorage_protocol.work import Ending, Final, Hold, Id, Outcome, Ref, Resident, Work
 
-FORMAT = 2
+FORMAT = 3
 
 
 def tag_of(name: str) -> str:
@@ -146,6 +146,15 @@ class AttemptEnded(Fact, frozen=True):
     ticket: int
     worker: str
     ending: Ending
+
+
+class OutputRecorded(Fact, frozen=True):
+    """An attempt that has ended printed `size` bytes. The digest covers all that is kept."""
+
+    job: str
+    ticket: int
+    digest: str
+    size: int
 
 
 class ServiceStarted(Fact, frozen=True):
@@ -415,6 +424,7 @@ Event = (
     | JobSubmitted
     | CancelRequested
     | AttemptEnded
+    | OutputRecorded
     | ServiceStarted
     | BackoffElapsed
     | SessionOpened

@@ -36,7 +36,7 @@ class Header(NamedTuple):
     seq: int = 0
     """Where the log ends. A peer repeats the last that it saw, which shows up a restored log."""
     version: int = PROTOCOL
-    """The protocol of the body. `moorage_protocol.versions` says how it is agreed."""
+    """The protocol of the body."""
 
 
 def pack(header: Header, body: Sequence[Message] | str) -> bytes:

@@ -20,6 +20,8 @@ class Home:
         self.code = self.path / "code"
         self.cache = self.path / "cache"
         self.spill = self.path / "spill"
+        self.work = self.path / "work"
+        """For copies of projects that this host lacks. What jobs write there stays."""
         self.kernels = self.path / "kernels"
         self.jobs = self.path / "jobs"
         """A link to the folders of jobs that run as another user, if any have."""

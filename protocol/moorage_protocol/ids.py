@@ -23,7 +23,10 @@ def new_id() -> str:
     return _stamp(time.time_ns() // 1_000_000) + tail
 
 
-def keyed_id(tenant: str, key: str) -> str:
-    """The one id that a tenant's idempotency key stands for. It does not reveal the key."""
-    digest = hashlib.sha256(repr((tenant, key)).encode()).digest()
-    return KEYED + digest[: LENGTH - 1].translate(_LETTERS).decode()
+def key_digest(tenant: str, key: str) -> str:
+    return hashlib.sha256(repr((tenant, key)).encode()).hexdigest()
+
+
+def keyed_id(digest: str) -> str:
+    """The id that a job with this key had in formats 1 and 2."""
+    return KEYED + bytes.fromhex(digest)[: LENGTH - 1].translate(_LETTERS).decode()

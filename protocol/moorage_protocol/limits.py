@@ -2,12 +2,8 @@
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
-RELEASE = "0.2.0"
-PROTOCOL = 2
-OLDEST_PROTOCOL = 1
-"""The oldest that a coordinator serves. Workers and clients speak only the newest."""
-FIRST_RELEASES = {1: "0.1.0", 2: "0.2.0"}
-"""By protocol, the release that brought it."""
+RELEASE = "0.3.0.dev0"
+PROTOCOL = 3
 
 INLINE_PAYLOAD = 64 * KIB
 """A payload up to this size travels in its message; a larger one is a file."""
@@ -39,15 +35,19 @@ QUEUED_FRAMES = 1000
 """With this much unread, a client's requests wait; and with these, a peer's frames are dropped."""
 
 OUTPUT_CHUNK = MIB
-OUTPUT_HEAD = 8 * MIB
-OUTPUT_TAIL = 8 * MIB
-"""How much of the start and of the end of an attempt's output is kept."""
+OUTPUT = 16 * GIB
+"""How much of an attempt's output is kept, unless its worker is given `output_limit`."""
+OUTPUT_TAIL = MIB
+"""How much of the end is kept besides, since that is where an error is."""
 
 LAST_CHECKPOINT = 120.0
 """How many seconds a worker that shuts down gives a session, after the grace period."""
 
 SNAPSHOT = 64 * MIB
 SNAPSHOT_FILES = 20_000
+NEARBY_CODE = 16 * MIB
+NEARBY_FILES = 5000
+"""How much of a project's Python files is pinned besides those that the job names."""
 
 GANG = 16_384
 TAGS = 64

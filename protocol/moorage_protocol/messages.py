@@ -29,7 +29,7 @@ from moorage_protocol.views import (
     TenantInfo,
     WorkerInfo,
 )
-from moorage_protocol.work import Ending, Hold, Id, Outcome, Ref, Resident, Work
+from moorage_protocol.work import Digest, Ending, Hold, Id, Outcome, Ref, Resident, Work
 
 Inline = Annotated[bytes, Meta(max_length=limits.INLINE_PAYLOAD)] | None
 """A payload's bytes, or None if it is a file."""
@@ -240,9 +240,21 @@ class Define(Message, frozen=True):
     needs: Needs
 
 
+class JobKey(Record, frozen=True):
+    """An idempotency key. None of this is logged."""
+
+    digest: Digest
+    """Of the tenant and the key."""
+    fingerprint: Digest
+    """Of the code and the arguments."""
+    until_success: bool = False
+    """A job that failed or was cancelled does not count."""
+
+
 class Submit(Message, frozen=True):
     work: Work
     data: Inline = None
+    key: JobKey | None = None
 
 
 class Watch(Message, frozen=True):
@@ -263,6 +275,7 @@ class Cancel(Message, frozen=True):
     """Cancels the jobs, and watches them."""
 
     jobs: Ids
+    spare_started: bool = False
 
 
 class CloseSession(Message, frozen=True):
@@ -458,7 +471,9 @@ class Ask(Message, frozen=True):
 
 
 class Problem(Record, frozen=True):
-    kind: Literal["unknown", "expired", "invalid", "closed", "erased", "forbidden"]
+    kind: Literal[
+        "unknown", "expired", "invalid", "closed", "erased", "forbidden", "conflict", "damaged"
+    ]
     text: str
 
 
@@ -469,6 +484,17 @@ class Finished(Message, frozen=True):
     data: bytes | None = None
     explanation: Explanation | None = None
     problem: Problem | None = None
+
+
+class SameJob(Message, frozen=True):
+    """A submission was not taken, since its key names this job. That is watched in its place."""
+
+    submitted: str
+    job: str
+
+
+class CodeDeleted(Message, frozen=True):
+    """A code snapshot that this client has used was erased, or has expired."""
 
 
 class Streamed(Message, frozen=True):
@@ -534,4 +560,4 @@ FromClient = (
     | SetAllowance
     | Ask
 )
-ToClient = Welcome | Finished | Streamed | Targets | Answer
+ToClient = Welcome | Finished | SameJob | CodeDeleted | Streamed | Targets | Answer

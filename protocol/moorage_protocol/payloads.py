@@ -52,6 +52,13 @@ def _pieces(parts: Sequence[Part], salt: bytes | None) -> tuple[list[Part], int]
     return pieces, size
 
 
+def ref_of_pieces(pieces: Sequence[Part], size: int) -> Ref:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return Ref(digest.hexdigest(), size)
+
+
 def _sizes(data: bytes | bytearray | mmap.mmap) -> tuple[int, ...]:
     try:
         if count := _NO_PARTS.unpack_from(data)[1]:
@@ -120,6 +127,17 @@ class PayloadFiles:
             return Ref(hashlib.sha256(data).hexdigest(), size), data
         return self._write(pieces, size), None
 
+    @staticmethod
+    def inline(parts: Sequence[Part]) -> tuple[Ref, bytes]:
+        """As bytes, whatever the size."""
+        data = b"".join(_pieces(parts, None)[0])
+        return Ref(hashlib.sha256(data).hexdigest(), len(data)), data
+
+    @staticmethod
+    def ref_of(parts: Sequence[Part], salt: bytes) -> Ref:
+        """What storing them would give."""
+        return ref_of_pieces(*_pieces(parts, salt))
+
     def store_file(self, parts: Sequence[Part], salt: bytes | None = None) -> Ref:
         """Store as a file whatever the size, for a payload that many jobs share."""
         return self._write(*_pieces(parts, salt))
@@ -168,6 +186,9 @@ class PayloadFiles:
             return False
         return True
 
+    def forget(self) -> None:
+        """Files that were there a moment ago may have been deleted."""
+
     @contextlib.contextmanager
     def _open(self, ref: Ref) -> Iterator[int]:
         path = self.path(ref.digest)
@@ -183,7 +204,10 @@ class PayloadFiles:
     def map(self, ref: Ref) -> mmap.mmap:
         """The file's bytes, unchecked. Writes go to private pages, never to the file."""
         with self._open(ref) as descriptor:
-            return mmap.mmap(descriptor, ref.size, access=mmap.ACCESS_COPY)
+            try:
+                return bulk.map_privately(descriptor, ref.size)
+            except OSError as error:
+                raise PayloadError(f"cannot map the payload {ref.digest}: {error}") from None
 
     def read(self, ref: Ref) -> mmap.mmap:
         """A checked copy of the file's bytes that holds no descriptor and outlives the file."""

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from moorage_protocol.errors import Error
-from moorage_protocol.limits import JOBS, PROMPT_CACHE
+from moorage_protocol.limits import JOBS, OUTPUT, PROMPT_CACHE
 from moorage_protocol.record import Pairs, Record
 from moorage_protocol.tenants import RESERVE_AFTER, Allowance
 
@@ -67,6 +67,7 @@ class WorkerPlan(Plan, frozen=True):
     """Without a limit, it takes this fraction of the device's memory."""
     grace: float = 5.0
     cache_limit: int = PROMPT_CACHE
+    output_limit: int = OUTPUT
     key: str = ""
     """A key file. Without one, the coordinator is in the same directory."""
     addresses: tuple[str, ...] = ()

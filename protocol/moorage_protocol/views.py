@@ -51,7 +51,6 @@ class WorkerInfo(View, frozen=True):
     """The waiting job that it is kept for."""
     quarantine: str = ""
     protocol: int = 2
-    """1 until a worker of 0.1.0 is upgraded."""
 
 
 class TenantInfo(View, frozen=True):

@@ -49,7 +49,7 @@ Final = Literal["succeeded", "failed", "cancelled", "refused"]
 
 
 KEYED = "k"
-"""Starts the id of a job with a key, and sorts after every id that is made from the time."""
+"""Started a keyed job's id in formats 1 and 2. It sorts after ids that are made from the time."""
 
 
 class Ref(Record, frozen=True):

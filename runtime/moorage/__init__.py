@@ -54,6 +54,7 @@ from moorage_protocol.errors import (
     DirectoryError,
     Error,
     InvalidValue,
+    KeyConflict,
     PayloadError,
 )
 from moorage_protocol.limits import RELEASE as __version__
@@ -87,6 +88,7 @@ __all__ = [
     "JobInfo",
     "JobTimedOut",
     "Kernel",
+    "KeyConflict",
     "Launch",
     "Logprob",
     "Needs",

@@ -104,16 +104,15 @@ class Job(Pointer, Generic[T]):
         return await _in_thread(self.blocking.accepted, timeout)
 
     async def result(self, timeout: float | None = None) -> T:
-        began = time.monotonic()
-        # Not in a thread: asyncio rewrites some exceptions on their way out of one.
+        # Not raised in a thread: asyncio rewrites some exceptions on their way out of one.
         if (failure := await self.exception(timeout)) is not None:
             raise failure
-        return await _in_thread(self.blocking.result, _left(timeout, began))
+        return self.blocking.result()
 
     async def exception(self, timeout: float | None = None) -> BaseException | None:
         began = time.monotonic()
         await _completion(self.blocking, timeout)
-        if self.blocking._has_file and not self.cancelled():
+        if not self.cancelled():  # Unpickling may take long.
             return await _in_thread(self.blocking.exception, _left(timeout, began))
         return self.blocking.exception()
 

@@ -13,7 +13,7 @@ from moorage_protocol.capabilities.needs import read_count, read_flag, read_labe
 from moorage_protocol.errors import InvalidValue, unknown
 from moorage_protocol.gpus import parse_fleet
 from moorage_protocol.home import Home
-from moorage_protocol.limits import JOBS, MIB, PROMPT_CACHE
+from moorage_protocol.limits import JOBS, MIB, OUTPUT, PROMPT_CACHE
 from moorage_protocol.place import Place
 from moorage_protocol.processes import FAILOVER_AFTER, SIGN_EVERY, Terms
 from moorage_protocol.record import Pairs
@@ -79,7 +79,7 @@ def _lease(value: object, name: str) -> float:
     return seconds
 
 
-def _cache_limit(value: object, name: str) -> int:
+def _size_limit(value: object, name: str) -> int:
     if (size := parse_bytes(value, name)) < MIB:
         raise InvalidValue(f"{name}: {value!r} is too small to hold anything. Give 1MiB or more.")
     return size
@@ -160,7 +160,8 @@ _READERS: dict[str, Callable[[Any, str], object]] = {
     "cpu": read_flag,
     "labels": _labels,
     "memory_limit": parse_bytes,
-    "cache_limit": _cache_limit,
+    "cache_limit": _size_limit,
+    "output_limit": _size_limit,
     "grace": parse_seconds,
     "worker_name": read_name,
     "name_infix": read_name,
@@ -185,6 +186,7 @@ class Settings:
     worker_name: str = ""
     name_infix: str = ""
     cache_limit: int = PROMPT_CACHE
+    output_limit: int = OUTPUT
     reserve_after: float = RESERVE_AFTER
     max_jobs: int = JOBS
     tenants: tuple[tuple[str, Allowance], ...] = ()

@@ -42,6 +42,7 @@ def plan_workers(settings: Settings, parent: int | None, quiet: bool) -> list[Wo
         memory_limit=settings.memory_limit,
         grace=settings.grace,
         cache_limit=settings.cache_limit,
+        output_limit=settings.output_limit,
         run_as=settings.run_as,
     )
     replace = msgspec.structs.replace

@@ -10,7 +10,7 @@ import moorage
 from moorage_protocol import events as e
 from moorage_protocol import messages as m
 from moorage_protocol.errors import PayloadGone
-from moorage_protocol.ids import keyed_id, new_id
+from moorage_protocol.ids import key_digest, keyed_id, new_id
 from moorage_protocol.place import Place
 from moorage_protocol.porter import Porter
 from moorage_protocol.views import Chunk
@@ -113,13 +113,13 @@ def test_it_cannot_submit_as_another_or_with_its_files(hosts, ann, eve, done):
     assert eve.job(submit.work.id).explain().job.user == "eve"
 
 
-def test_a_key_that_another_tenant_took_gives_no_result_of_that_tenants(hosts, ann, eve):
+def test_a_key_that_another_tenant_claims_gives_no_result_of_that_tenants(hosts, ann, eve):
     eve.submit(abs, 0).result()
-    submit = eve._sender.packer.call(abs, (-1,), {})
+    submit, digest = eve._sender.packer.call(abs, (-1,), {}), key_digest("lab", "nightly")
+    work = replace(submit.work, id=keyed_id(digest))
     with raw_peer(hosts.key("eve")) as peer:
-        peer.say(replace(submit, work=replace(submit.work, id=keyed_id("lab", "nightly"))))
-    with pytest.raises(moorage.InvalidValue, match="its id is taken"):
-        ann.options(key="nightly").submit(abs, -2).result()
+        peer.say(m.Submit(work, submit.data, m.JobKey(digest, "0" * 64)))
+    assert ann.options(key="nightly").submit(abs, -2).result() == 2
 
 
 def test_a_digest_alone_fetches_nothing(hosts, ann, eve, done, running):

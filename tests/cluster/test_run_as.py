@@ -75,7 +75,7 @@ def cluster(public):
         with moorage.local(home.path, workers=2, cpu=True, grace=0.5, run_as=USER) as client:
             os.umask(umask)
             yield client
-            client.shutdown(cancel_futures=True)
+            client.cancel(client._lifetime.unfinished())
         assert_verifies(home.path)
     finally:
         os.umask(umask)
@@ -213,7 +213,10 @@ def test_noise_on_a_runners_socket_ends_only_that_runner(client):
     def babble():
         import time
 
-        channel = int(Path("/proc/self/cmdline").read_bytes().split(b"\0")[-3])
+        frame = sys._getframe()
+        while "channel_fd" not in frame.f_locals:
+            frame = frame.f_back
+        channel = frame.f_locals["channel_fd"]
         os.write(channel, (1).to_bytes(8, "little") + b"\xc1")
         time.sleep(60)
 
@@ -245,7 +248,8 @@ def test_shipped_code_runs_from_a_closed_directory_and_is_erased(cluster, tmp_pa
     (annex,) = Home(cluster.dir).annexes()
     assert list(annex.code.rglob("script.py"))
     cluster.erase([job, large])
-    assert not list(annex.path.rglob("script.py"))
+    assert not list(annex.code.rglob("script.py"))
+    until(lambda: not list(annex.work.iterdir()))  # An idle runner has a copy.
     files = filter(Path.is_file, annex.path.rglob("*"))
     assert not [path for path in files if b"privateprivate" in path.read_bytes().lower()]
 

@@ -13,7 +13,7 @@ import pytest
 
 import moorage
 from moorage_protocol import events as e
-from tests.processes import cli, cli_json, is_gone, logged, until
+from tests.processes import cli, cli_json, is_gone, logged, stored_files, until
 
 pytestmark = pytest.mark.either_store
 
@@ -255,11 +255,11 @@ def test_idle_sessions_are_parked_for_waiting_work_and_hold_no_process(daemons):
     cf.wait([session.call("mix", 1) for session in sessions])
     assert client.run(["true"]).result() == 0
     assert [session.state for session in client.sessions()] == ["parked"] * 8
-    assert len(runners(worker.pid)) <= 1  # The worker's spare.
+    assert not runners(worker.pid)
     assert [s.call("state").result() for s in sessions[:3]] == [(31 * n + 1, 1) for n in range(3)]
     assert "needed the room" in str(sessions[0].explain())
     assert client.run(["true"]).result() == 0
-    assert len(list((daemons.dir / "payloads").iterdir())) == 8  # One checkpoint each.
+    assert len(stored_files(daemons.dir)) == 8  # One checkpoint each.
     for session in sessions:
         session.close()
     assert not list((daemons.dir / "payloads").iterdir())

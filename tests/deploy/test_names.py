@@ -63,7 +63,7 @@ def test_metrics_and_their_states_are_served():
 
 
 def test_images_are_of_this_release():
-    assert set(re.findall(r"(?:moorage:|newTag: )(\d[\d.]*\d)", TEXT)) == {RELEASE}
+    assert set(re.findall(r"(?:moorage:|newTag: )(\d[\w.]*\d)", TEXT)) == {RELEASE}
 
 
 @pytest.mark.parametrize(

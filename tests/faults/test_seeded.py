@@ -96,7 +96,7 @@ def test_a_worker_of_another_protocol_is_told_so_and_logged(tmp_path):
     [(header, body)] = answer_to(world, b"w:new", frames.pack(newer, "?"))
     assert header.kind == frames.Kind.REFUSED
     assert b"Upgrade the coordinator first" in bytes(body)
-    assert "protocol 3" in logged(tmp_path, e.WorkerRejected)[0].reason
+    assert f"protocol {limits.PROTOCOL + 1}" in logged(tmp_path, e.WorkerRejected)[0].reason
 
 
 @pytest.mark.parametrize(

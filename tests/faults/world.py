@@ -4,7 +4,7 @@ import random
 from collections import Counter
 
 from moorage_protocol.home import Home
-from moorage_protocol.payloads import PayloadFiles
+from moorage_protocol.payloads import SALT, PayloadFiles
 from tests.faults import workload
 from tests.faults.client import Client
 from tests.faults.clock import GRAIN, Clock
@@ -17,12 +17,19 @@ from tests.faults.worker import Worker
 LONGEST_RECOVERY = 300_000
 
 
+class _SameSalt(PayloadFiles):
+    """The log has the digests of output, and a seed must give the same log."""
+
+    def store(self, parts, salt=None):
+        return super().store(parts, salt or bytes(SALT))
+
+
 class World:
     def __init__(self, dir, seed=0, machines=None, terms=None, trace=None, store=None):
         self.seed, self.random, self.trace = seed, random.Random(seed), trace
         self.home, self.store = Home(dir), store
         self.home.payloads.mkdir(parents=True)
-        self.files = PayloadFiles(self.home.payloads)
+        self.files = _SameSalt(self.home.payloads)
         self.machines = machines or workload.machines(self.random)
         self.terms = terms or workload.terms(self.random)
         self.clock, self.tally = Clock(), Counter()

@@ -8,7 +8,7 @@ from moorage.coordinator.hub import Hub
 from moorage.log.chain import Head
 from moorage.log.database import SCHEMA
 from moorage.log.ledger import Ledger
-from moorage_protocol import frames, limits
+from moorage_protocol import frames
 from moorage_protocol import messages as m
 from moorage_protocol.events import Offer
 from moorage_protocol.home import Home
@@ -25,9 +25,9 @@ _DECODERS = {
 class Line:
     """One peer's connection. All that it is sent must be readable, and is kept in `heard`."""
 
-    def __init__(self, bench, identity, hello, public, protocol):
+    def __init__(self, bench, identity, hello, public):
         self._bench, self.identity, self.public = bench, identity, public
-        self.hello, self.protocol = hello, protocol
+        self.hello = hello
         self._connection = 0
         self.heard, self.refusal = [], ""
 
@@ -39,7 +39,7 @@ class Line:
     def frame(self, body):
         self.sent += 1
         epoch = self._bench.state.epoch
-        header = frames.Header(0, epoch, self._connection, self.sent, version=self.protocol)
+        header = frames.Header(0, epoch, self._connection, self.sent)
         return self.identity, frames.pack(header, "") + body, self.public
 
     def say(self, *messages):
@@ -102,14 +102,14 @@ class Bench:
 
     def client(self, name="user", public=""):
         hello = m.ClientHello("", name)
-        return self._line(frames.CLIENT + name.encode(), hello, public, limits.PROTOCOL)
+        return self._line(frames.CLIENT + name.encode(), hello, public)
 
-    def worker(self, name, report, public="", protocol=limits.PROTOCOL):
+    def worker(self, name, report, public=""):
         offer = Offer(
             name, incarnation := f"{name}-1", "host", 1, digest_of(report), report.device.memory
         )
         hello = m.WorkerHello("", offer, report, ())
-        return self._line(frames.WORKER + incarnation.encode(), hello, public, protocol)
+        return self._line(frames.WORKER + incarnation.encode(), hello, public)
 
     def snapshot(self):
         self.hub.ledger.begin(0)

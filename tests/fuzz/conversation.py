@@ -52,7 +52,7 @@ class Conversation:
         self._workers = [
             bench.worker("w0", _REPORTS[0]),
             bench.worker("w1", _REPORTS[0], _KEYS[1].public),
-            bench.worker("w2", _REPORTS[2], protocol=1),
+            bench.worker("w2", _REPORTS[2]),
         ]
         pick, some = choices.pick, lambda pool: [choices.pick(pool), choices.pick(pool)]
         self._usual = choices.likely = {

@@ -39,10 +39,6 @@ def hub(data, dir):
     """Workers and clients say anything. The coordinator goes on, and its log verifies."""
     with Bench(dir) as bench:
         Conversation(bench, Choices(data)).hold()
-        for order in bench.lines[b"w:w2-1"].heard:  # It speaks protocol 1.
-            if isinstance(order, m.Dispatch):
-                kernel = bench.state.needs[order.work.needs].kernel
-                assert not any((order.work.gang, order.text, kernel))
         bench.snapshot()
         bench.save()
         found = verify(dir)

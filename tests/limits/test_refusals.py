@@ -45,7 +45,7 @@ def test_the_table_in_the_docs_is_that_of_the_code():
     units = {"": 1, "s": 1, "KiB": limits.KIB, "MiB": limits.MIB, "GiB": limits.GIB}
     rows = re.findall(r"(?m)^\|[^|]+\| ([\d,]+) ?(\w*) \|.*\| `(\w+)` \|$", page)
     stated = {name: int(number.replace(",", "")) * units[unit] for number, unit, name in rows}
-    others = {"KIB", "MIB", "GIB", "RELEASE", "PROTOCOL", "OLDEST_PROTOCOL", "FIRST_RELEASES"}
+    others = {"KIB", "MIB", "GIB", "RELEASE", "PROTOCOL"}
     assert stated == {k: v for k, v in vars(limits).items() if k.isupper() and k not in others}
 
 

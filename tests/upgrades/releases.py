@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-FIRST = "fbec9c0"
-"""The commit of 0.1.0."""
+LATEST = "73bfece"
+"""The commit of 0.2.0."""
 ROOT = Path(__file__).parents[2]
 _FOLDERS = ("protocol", "runtime", "workers")
 

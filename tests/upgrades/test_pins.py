@@ -37,9 +37,9 @@ def test_what_a_release_offered_still_holds(name, current):
     assert not surface.broken(pinned(name), current)
 
 
-def test_the_pin_of_the_first_release_is_that_of_its_code(old):
+def test_the_pin_of_the_latest_release_is_that_of_its_code(old):
     printed = old.python("-P", surface.__file__, text=True)
-    assert printed.stdout.splitlines() == pinned("surface-0.1.0.txt"), printed.stderr
+    assert printed.stdout.splitlines() == pinned("surface-0.2.0.txt"), printed.stderr
 
 
 @pytest.mark.parametrize(
@@ -68,6 +68,6 @@ def test_the_wire_format_changes_only_with_the_protocol(request):
     if request.config.getoption("--refresh") and not (PINS / name).exists():
         pin(name, schema.lines())
     assert schema.lines() == pinned(name), (
-        "Raise limits.PROTOCOL, keep serving the old one, and run with --refresh. If this "
+        "Raise limits.PROTOCOL, and run with --refresh. If this "
         f"protocol is in no release yet, delete {name} and run with --refresh."
     )

@@ -76,3 +76,12 @@ def test_a_chat_goes_on(upgraded, facts):
     assert len(chat.say("Go on", max_tokens=4, temperature=0).result(60).tokens) == 4
     said = [message["content"] for message in chat.messages()]
     assert said[:4] == ["Be brief.", "Hello", facts["reply"], "Go on"]
+
+
+def test_its_keys_still_name_their_jobs_and_no_other_work(upgraded, facts):
+    nightly, report = (upgraded.options(key=key) for key in ("nightly", "report"))
+    assert nightly.submit(pow, 3, 3).id == facts["ids"]["keyed"]
+    assert report.run(["echo", "first"]).id == facts["ids"]["keyed command"]
+    for other in (lambda: nightly.submit(pow, 3, 4), lambda: report.run(["echo", "second"])):
+        with pytest.raises(moorage.KeyConflict, match="earlier release"):
+            other()

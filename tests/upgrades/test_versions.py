@@ -1,61 +1,50 @@
-"""Agreeing on a protocol, and what a peer of an older one is sent and given to do."""
+"""A peer of another protocol is refused, and old logs' workers are judged as they were."""
 
-import random
-
-import msgspec
 import pytest
 from msgspec.structs import replace
 
+import moorage
 from moorage.core.explain import explain_job
-from moorage_protocol import frames, limits, protocol_1
+from moorage_protocol import frames, limits
 from moorage_protocol import messages as m
 from moorage_protocol.capabilities.needs import Needs
-from tests.fleets import Core, report, work
+from tests.fleets import Core, report
 from tests.fuzz.bench import Bench
-from tests.fuzz.choices import Choices
 from tests.runtime.core.test_launches import H100, launch, worker_of
 
-READ = """
-import sys, msgspec
-from moorage_protocol import messages as m
-print(len(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=list[m.ToClient | m.ToWorker])))
-"""
 OLD = replace(report("h100", text=True, targets=(90,)), protocol=1)
 
 
 @pytest.mark.parametrize(
-    ("theirs", "agreed", "told"),
+    ("theirs", "told"),
     [
-        (0, 0, f"Install Moorage {limits.RELEASE}"),
-        (1, 1, ""),
-        (2, 2, ""),
-        (limits.PROTOCOL + 1, limits.PROTOCOL, "Upgrade the coordinator first"),
+        (1, "Install its release here"),
+        (limits.PROTOCOL, ""),
+        (limits.PROTOCOL + 1, "Upgrade the coordinator first"),
     ],
 )
-def test_a_hello_is_answered_in_the_highest_shared_protocol(tmp_path, theirs, agreed, told):
+def test_a_hello_in_another_protocol_is_refused(tmp_path, theirs, told):
     with Bench(tmp_path) as bench:
         hello = frames.pack(frames.Header(0, 0, 1, version=theirs), [m.ClientHello("", "u")])
         [(_, answer)] = bench.turn((b"c:x", hello))
     header, body = frames.unpack(answer)
     assert header.kind == (frames.Kind.REFUSED if told else frames.Kind.DATA)
     assert told.encode() in bytes(body)
-    assert not agreed or header.version == agreed
 
 
-def test_the_first_release_reads_whatever_is_lowered_for_it(old):
-    messages = [
-        m.Dispatch(1, 1, work("j", preemptible=True), "whole", None, files=(work("j").input,))
-    ]
-    for seed in range(3000):
-        choices = Choices(random.Random(seed).randbytes(4000), sparse=1 + seed % 3)
-        try:
-            messages.append(msgspec.convert(choices.value(m.ToClient), m.ToClient))
-        except msgspec.ValidationError:
-            continue
-    assert sum(bool(getattr(message, "workers", None)) for message in messages) > 10
-    lowered = protocol_1.lower(messages)
-    done = old.python("-Pc", READ, input=msgspec.msgpack.encode(lowered))
-    assert done.stdout == b"%d\n" % len(lowered), done.stderr.decode()
+def test_the_latest_release_and_this_one_tell_each_other_what_to_do(old, daemons):
+    coordinator = daemons.start("coordinator", env=old.env)
+    with pytest.raises(moorage.ConnectionRefused, match=r"0\.2\.0.*Upgrade the coordinator first"):
+        moorage.connect(daemons.dir, timeout=60)
+    coordinator.terminate()
+    coordinator.wait()
+    coordinator = daemons.coordinator()
+    daemons.connect()
+    refused = old.cli("status", "--dir", daemons.dir)
+    assert (refused.returncode, "Install its release here" in refused.stderr) == (1, True)
+    daemons.kill(coordinator)
+    refused = old.cli("coordinator", "--dir", daemons.dir)
+    assert "has format 3; this release reads up to 2" in refused.stderr
 
 
 @pytest.mark.parametrize(

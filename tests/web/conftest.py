@@ -33,7 +33,7 @@ def api_cluster(tmp_path_factory):
     dir = tmp_path_factory.mktemp("api")
     with moorage.local(dir, workers=1, cpu=True, grace=0.5) as client:
         yield client
-        client.shutdown(cancel_futures=True)
+        client.cancel(client._lifetime.unfinished())
     assert_verifies(dir)
 
 

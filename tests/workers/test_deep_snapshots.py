@@ -4,7 +4,7 @@ import pytest
 from moorage_protocol.errors import PayloadError
 from moorage_protocol.launch import SnapshotFile
 from moorage_protocol.payloads import PayloadFiles
-from moorage_workers.worker.snapshots import unpacked
+from moorage_workers.pinning.unpacking import unpacked
 
 
 def test_a_snapshot_that_is_too_deep_fails_its_job_and_not_the_worker(tmp_path):

@@ -4,11 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moorage.log.database import open_for_writing
-from moorage.log.output import OutputStore
-from moorage_protocol import limits
 from moorage_protocol.messages import Dispatch, Rank
-from moorage_protocol.views import Chunk
 from moorage_protocol.work import Gang, Ref, Work
 from moorage_workers.pipe import Seat
 from moorage_workers.worker.lines import Lines
@@ -68,35 +64,3 @@ def test_lines_lose_nothing_and_split_no_character(text, step):
 def test_an_endless_line_is_not_held():
     pieces = [piece for _, piece in Lines().write(1, "€".encode() * CHUNK)]
     assert [len(piece.decode()) for piece in pieces] == [CHUNK // 3] * 3
-
-
-@pytest.fixture
-def db(tmp_path):
-    db = open_for_writing(tmp_path / "log.sqlite")
-    db.execute("BEGIN")
-    yield db
-    db.close()
-
-
-def test_chunks_that_come_again_are_merged_once(db):
-    sent = [(0, 0, b"a\nb"), (0, 3, b"c"), (1, 0, b"x\n\n"), (0, 4, b"d\n")]
-    for count in range(1, len(sent) + 1):
-        for rank, offset, data in sent[:count]:
-            OutputStore(db).merge("job", rank, Chunk(1, offset, 1, data))
-    chunks, _ = OutputStore(db).read("job", 0, 0, 1000)
-    merged = b"".join(chunk.data for chunk in chunks)
-    assert merged == b"[rank 0] a\n[rank 0] bc\n[rank 1] x\n[rank 1] \n[rank 0] d\n"
-    assert chunks[-1].offset + len(chunks[-1].data) == len(merged)
-
-
-def test_all_ranks_share_one_bound_and_are_deleted_together(db, monkeypatch):
-    monkeypatch.setattr(limits, "OUTPUT_HEAD", 1000)
-    monkeypatch.setattr(limits, "OUTPUT_TAIL", 1000)
-    store = OutputStore(db)
-    for n in range(400):
-        store.merge("job", n % 4, Chunk(1, n // 4 * 20, 1, b"%19d\n" % n))
-    chunks, _ = store.read("job", 0, 0, 1 << 20)
-    assert 2000 <= sum(len(chunk.data) for chunk in chunks) < 2100
-    assert chunks[-1].data == b"[rank 3] %19d\n" % 399
-    store.delete("job")
-    assert db.execute("SELECT count(*) FROM rank_output").fetchone() == (0,)

@@ -10,33 +10,48 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 
 MARK = "MOORAGE_FAMILY"
 
 
-def members(mark: str, sessions: Collection[int]) -> list[int]:
-    """Live processes in one of `sessions`, or whose mark starts with `mark`, and their children."""
-    needle = f"\0{MARK}={mark}".encode()
-    found: list[int] = []
-    children: dict[int, list[int]] = {}
+def _live() -> Iterator[tuple[int, int, int]]:
+    """Each process, with its parent and its session."""
     for pid in (int(name) for name in os.listdir("/proc") if name.isdecimal()):
-        with contextlib.suppress(OSError, ValueError):
+        try:
             with open(f"/proc/{pid}/stat", "rb") as file:
                 fields = file.read().rpartition(b")")[2].split()
             state, parent, _, session = fields[:4]
-            if state == b"Z" and int(fields[17]) <= 1:  # With more threads, it is not gone yet.
-                continue
-            if int(session) in sessions:
-                found.append(pid)
-                continue
-            children.setdefault(int(parent), []).append(pid)
-            with open(f"/proc/{pid}/environ", "rb") as file:
-                if needle in b"\0" + file.read():
-                    found.append(pid)
+        except (OSError, ValueError):
+            continue
+        if state != b"Z" or int(fields[17]) > 1:  # With more threads, it is not gone yet.
+            yield pid, int(parent), int(session)
+
+
+def _descend(found: list[int], parents: Iterable[tuple[int, ...]]) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for pid, parent, *_ in parents:
+        children.setdefault(parent, []).append(pid)
     for pid in found:  # It grows as it is walked.
         found += children.pop(pid, ())
     return list(dict.fromkeys(found))
+
+
+def with_descendants(pids: Iterable[int]) -> list[int]:
+    return _descend(list(pids), _live())
+
+
+def _has_mark(pid: int, mark: str) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
+        return f"\0{MARK}={mark}".encode() in b"\0" + file.read()
+    return False
+
+
+def members(mark: str, sessions: Collection[int]) -> list[int]:
+    """Live processes in one of `sessions`, or whose mark starts with `mark`, and their children."""
+    live = list(_live())
+    found = [pid for pid, _, session in live if session in sessions or _has_mark(pid, mark)]
+    return _descend(found, live)
 
 
 def send(pids: Collection[int], number: int) -> None:

@@ -21,6 +21,9 @@ from moorage_protocol.work import Ending, Ref, SessionTerms
 Action = Literal["run", "open", "call", "park"]
 """A function job is run. The others are done to a session, which has a runner to itself."""
 
+PRELOADED = ("numpy", "pandas", "torch", "torch._dynamo", "cupy", "jax", "transformers")
+"""Slow to import, and safe to fork afterwards."""
+
 TICKET = struct.Struct("<Q")
 _length = TICKET.unpack_from
 _encode = msgspec.msgpack.Encoder().encode
@@ -54,6 +57,8 @@ class Setup(Record, frozen=True, tag=True):
     marker: bytes
     target: Target | None
     seat: Seat | None = None
+    located: tuple[bytes, ...] = ()
+    """Where this host has each root of its jobs' code."""
 
 
 class Run(Record, frozen=True, tag=True):
@@ -83,6 +88,16 @@ class Saving(Record, frozen=True, tag=True):
     """The call has returned, and a checkpoint is being written. That is not the call's time."""
 
 
+class Outdated(Record, frozen=True, tag=True):
+    """It has imported another version of the next job's code. That job has not started."""
+
+
+class Imported(Record, frozen=True, tag=True):
+    """A job has imported these of the libraries that a template may."""
+
+    modules: tuple[Name, ...]
+
+
 class Result(Record, frozen=True, tag=True):
     """Bounded as the messages made from it are, or a job could get its worker refused."""
 
@@ -91,6 +106,25 @@ class Result(Record, frozen=True, tag=True):
     residents: tuple[tuple[Name, Count], ...] = ()
     spent: bool = False
     """The runner is unfit for more work, and takes no other ticket."""
+
+
+class Preload(Record, frozen=True, tag=True):
+    """To a template. Its messages are datagrams."""
+
+    modules: tuple[str, ...]
+
+
+class Fork(Record, frozen=True, tag=True):
+    """With the descriptors for a runner's pid, its stdout and stderr, and its two sockets."""
+
+    mark: str
+
+
+class Preloaded(Record, frozen=True):
+    names: tuple[str, ...]
+    """Of the top-level modules that the libraries have brought."""
+    unfit: str = ""
+    """A library that left it unfit to fork. It has ended."""
 
 
 def pack(message: Record) -> bytes:

@@ -19,9 +19,10 @@ from moorage_protocol.payloads import sync_folder
 
 # Tables are named to go in, not to stay out, so that no later secret does by default.
 _ALWAYS = ("batches", "head", "finished", "snapshot", "erasures", "erased_jobs")
-_PAYLOADS = ("payloads", "holds", "output")
+_PAYLOADS = ("payloads", "holds", "output", "output_parts")
 _OWN = f"""
 DROP TABLE salts;
+DROP TABLE job_keys;
 CREATE TABLE checkpoints (name TEXT PRIMARY KEY, text TEXT NOT NULL);
 CREATE TABLE files (
     digest TEXT NOT NULL, part INTEGER NOT NULL, data BLOB NOT NULL, PRIMARY KEY (digest, part)

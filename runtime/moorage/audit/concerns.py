@@ -79,6 +79,8 @@ class AboutJobs:
             elif type(event) is e.Negotiated:
                 self._note(job, event.needs)
             return True
+        if type(event) is e.OutputRecorded:  # It follows the outcome, in the same commit.
+            return bool(self._over.get(job))
         if job:
             other = getattr(event, "room_for", "") or getattr(event, "call", "")
             if type(event) is e.JobFinished:

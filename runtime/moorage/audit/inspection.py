@@ -44,10 +44,12 @@ class _Inspection:
             e.JobSubmitted: self._submitted,
             e.JobFinished: self._finished,
             e.ErasureRequested: self._erasure,
+            e.OutputRecorded: self.stores.output.recorded,
         }
 
     def batch(self, batch: e.Batch) -> None:
         self._time, checks, seq = batch.time, self._checks, batch.first
+        self.stores.output.batch(batch.first, batch.format)
         try:
             for seq, event in enumerate(batch.events, batch.first):
                 if check := checks.get(type(event)):
@@ -100,6 +102,9 @@ def inspect(source: Source, order: Order) -> Verification:
         found.placements = inspection.rules.placements
         inspection.signatures.end(head)
         inspection.stores.end(head.seq)
+        running = {job.ticket for job in inspection.rules.live.values() if job.on}
+        inspection.stores.output.end(head.seq, running)
+        found.payloads += inspection.stores.output.attempts
         verdict = "ok" if source.store else db.execute("PRAGMA integrity_check(1)").fetchone()[0]
         if verdict != "ok":
             raise sqlite3.DatabaseError(verdict)

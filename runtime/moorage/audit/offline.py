@@ -95,9 +95,8 @@ class OfflineLog:
         # Nothing lies below a file, so where there is no folder every large payload is missing.
         holdings = Holdings(db, source.files or PayloadFiles(source.path))
         erasures, inline = Erasures(self._own_index or db), InlinePayloads(db)
-        records = _Records(
-            cluster, self._head, self._index(), erasures, holdings, inline, OutputStore(db)
-        )
+        output = OutputStore(db, holdings)
+        records = _Records(cluster, self._head, self._index(), erasures, holdings, inline, output)
         return answers.answer(records, m.Ask(0, question))
 
     def _start_over(self) -> Cluster:

@@ -10,9 +10,11 @@ from typing import Any
 from moorage.audit.findings import REBUILD, Unproven, Verification
 from moorage.audit.rules import Live
 from moorage.audit.source import Source
+from moorage.audit.stored_output import StoredOutput
 from moorage.log import chain
 from moorage.log.chain import Damage
 from moorage.log.erasures import Erasures
+from moorage.log.output import output_of
 from moorage_protocol import events as e
 from moorage_protocol.work import Ref
 
@@ -32,6 +34,7 @@ class Stores:
         query = "SELECT seq, time, job, submitted, state, name, user FROM finished ORDER BY seq"
         self._index: Iterator[Any] | None = db.execute(query) if indexed else None
         self._stray = False
+        self.output = StoredOutput(db, self._digest_of_file)
 
     def payload(self, seq: int, ref: Ref | None, what: str, job: str) -> None:
         """For an event that may name one, once `next_payload` is not beyond it."""
@@ -90,7 +93,8 @@ class Stores:
             yield job, digest, hashlib.sha256(data).hexdigest()
         files = "SELECT min(job), digest FROM holds WHERE data IS NULL GROUP BY digest"
         for job, digest in db.execute(files):
-            if actual := self._digest_of_file(digest):
+            # Output is checked at the event that names it.
+            if not job.endswith(output_of("")) and (actual := self._digest_of_file(digest)):
                 yield job, digest, actual
 
     def _digest_of_file(self, name: str) -> str | None:

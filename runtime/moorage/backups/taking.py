@@ -9,7 +9,7 @@ from moorage.audit.archives import write_archive
 from moorage.audit.source import Source
 from moorage.log import chain
 from moorage.log.connection import Connection
-from moorage.log.database import SCHEMA, LogError, copy_table
+from moorage.log.database import SCHEMA, LogError, copy_table, has_table
 from moorage.log.pins import pinned
 from moorage_protocol.home import Home
 from moorage_protocol.record import Record
@@ -38,7 +38,7 @@ def contents_of(db: sqlite3.Connection) -> Contents:
 
 
 def _erased_since(db: Connection, seq: int) -> bool:
-    exists = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'erasures'").fetchone()
+    exists = has_table(db, "erasures")
     return bool(exists and db.execute("SELECT 1 FROM erasures WHERE seq > ?", (seq,)).fetchone())
 
 
@@ -59,7 +59,7 @@ def take(source: Source, out: Path) -> Contents:
             with contextlib.closing(sqlite3.connect(out, isolation_level=None)) as copy:
                 version = copy.execute("PRAGMA user_version").fetchone()[0]
                 copy.executescript(f"{SCHEMA} PRAGMA user_version = {version}; BEGIN;")
-                for table in ("salts", "rank_output"):
+                for table in ("salts", "job_keys", "rank_output"):
                     copy_table(table, source.db, copy)
                 copy.execute("CREATE TABLE private_keys (name TEXT PRIMARY KEY, data BLOB)")
                 for name, path in key_paths(home).items():

@@ -38,6 +38,9 @@ MemoryLimit = Annotated[str | None, Option(metavar="SIZE", help="Device memory f
 CacheLimit = Annotated[
     str | None, Option(metavar="SIZE", help="Of the prompt cache on disk. Default: 8GiB.")
 ]
+OutputLimit = Annotated[
+    str | None, Option(metavar="SIZE", help="Of each attempt's output. Default: 16GiB.")
+]
 Grace = Annotated[str | None, Option(metavar="TIME", help="From SIGTERM to SIGKILL. Default: 5s.")]
 Lease = Annotated[
     str | None, Option(metavar="TIME", help="A worker this long silent is lost. Default: 60s.")
@@ -116,6 +119,7 @@ def up(
     label: Labels = None,
     memory_limit: MemoryLimit = None,
     cache_limit: CacheLimit = None,
+    output_limit: OutputLimit = None,
     grace: Grace = None,
     lease: Lease = None,
     retention: Retention = None,
@@ -140,6 +144,7 @@ def up(
         labels=label,
         memory_limit=memory_limit,
         cache_limit=cache_limit,
+        output_limit=output_limit,
         grace=grace,
         lease=lease,
         retention=retention,
@@ -206,6 +211,7 @@ def worker(
     label: Labels = None,
     memory_limit: MemoryLimit = None,
     cache_limit: CacheLimit = None,
+    output_limit: OutputLimit = None,
     grace: Grace = None,
     run_as: RunAs = None,
     key: KeyPath = None,
@@ -225,6 +231,7 @@ def worker(
         labels=label,
         memory_limit=memory_limit,
         cache_limit=cache_limit,
+        output_limit=output_limit,
         grace=grace,
         run_as=run_as,
         key=key,

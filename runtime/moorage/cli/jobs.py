@@ -18,7 +18,7 @@ from moorage.client.client import Client
 from moorage.client.job import Job
 from moorage.errors import CommandFailed
 from moorage_protocol.errors import InvalidValue
-from moorage_protocol.units import parse_seconds
+from moorage_protocol.units import parse_seconds, show_bytes
 from moorage_protocol.views import JOB_STATES
 
 JobIds = Annotated[list[str] | None, typer.Argument(metavar="[ID]...")]
@@ -29,11 +29,24 @@ def _say(text: str) -> None:
         print(f"moorage: {plain(text)}", file=sys.stderr)
 
 
-def _copy_output(job: Job[Any], follow: bool) -> None:
-    for stream, data in job._output(follow):
-        target = (sys.stdout if stream == 1 else sys.stderr).buffer
-        target.write(data)
-        target.flush()
+def _show_output(job: Job[Any], follow: bool, json: bool = False) -> bool:
+    """False if some of it was not kept."""
+    reader = job._output(follow)
+    if json:
+        for number, text in output.decoded(reader):
+            print_json_line({"stream": "stdout" if number == 1 else "stderr", "text": text})
+            sys.stdout.flush()
+    else:
+        for stream, data in reader:
+            target = (sys.stdout if stream == 1 else sys.stderr).buffer
+            target.write(data)
+            target.flush()
+    if reader.dropped:
+        _say(
+            f"{show_bytes(reader.dropped)} of job {job.id}'s output are missing: it was over its "
+            "worker's output_limit, or a disk was full. Write large data to files."
+        )
+    return not reader.dropped
 
 
 def _variables(items: list[str] | None) -> dict[str, str]:
@@ -69,9 +82,10 @@ def _attend(client: Client, job: Job[int]) -> int:
         signal.signal(signal.SIGHUP, detach)
     if job.accepted() and job.info().state in ("queued", "blocked"):
         _say(str(job.explain()))
+    is_whole = True
     if job.accepted():
         try:
-            _copy_output(job, follow=True)
+            is_whole = _show_output(job, follow=True)
         except BrokenPipeError:  # As under `| head`, where the command would get SIGPIPE.
             job.cancel()
             os._exit(128 + signal.SIGPIPE)
@@ -82,7 +96,7 @@ def _attend(client: Client, job: Job[int]) -> int:
     if isinstance(failure := job.exception(), CommandFailed):
         _say(str(failure))
         return failure.returncode if failure.returncode > 0 else 128 - failure.returncode
-    return job.result()
+    return job.result() or int(not is_whole)
 
 
 def run(
@@ -93,6 +107,7 @@ def run(
     tag: Annotated[list[str] | None, Option(help="To find it by.")] = None,
     after: Annotated[list[str] | None, Option(metavar="ID", help="Once that job succeeds.")] = None,
     code: Annotated[list[str] | None, Option(metavar="PATH", help="Code to send along.")] = None,
+    live: Annotated[bool, Option("--live", help="Pin no code: run what is there then.")] = False,
     restart: Annotated[str | None, Option(metavar="always", help="Keep it running.")] = None,
     retries: Annotated[int | None, Option(help="After losing its worker. Default: 0.")] = None,
     timeout: Annotated[str | None, Option(metavar="TIME", help="For each attempt.")] = None,
@@ -113,13 +128,15 @@ def run(
     wanted = flags.needs_of(needs)
     if json and not detach:
         raise InvalidValue("--json goes with --detach; otherwise the output is the command's own")
+    if live and code:
+        raise InvalidValue("--live runs the files as they are at the start, so it takes no --code")
     with client_for(dir, connect, config, tenant) as client:
         job = client.options(
             needs=wanted,
             name=name,
             tags=tag,
             after=[client.job(other) for other in after or ()],
-            code=code,
+            code=False if live else code,
             restart=restart,  # type: ignore[arg-type]
             retries=retries,
             timeout=timeout,
@@ -131,6 +148,8 @@ def run(
             env=_variables(env),
             python=python,
         ).run(command)
+        if job._was_found:
+            _say(f"nothing new was run: the key names job {job.id} ({job.info().state})")
         if not detach:
             raise typer.Exit(_attend(client, job))
         if not job.accepted():
@@ -146,14 +165,10 @@ def logs(
     connect: Connect = None,
     config: Config = None,
 ) -> None:
-    """Print a job's output."""
+    """Print a job's output. The status is 1 if some of it was not kept."""
     with client_for(dir, connect, config) as client:
-        if not json:
-            _copy_output(client.job(job), follow)
-            return
-        for stream, text in output.decoded(client.job(job)._output(follow)):
-            print_json_line({"stream": "stdout" if stream == 1 else "stderr", "text": text})
-            sys.stdout.flush()
+        if not _show_output(client.job(job), follow, json):
+            raise typer.Exit(1)
 
 
 def wait(

@@ -179,13 +179,20 @@ class Client(Executor):
         packer, key = self._sender.packer, self._sender.options.key
         name, code = functions.describe(fn)
         label = name, functions.code_digest(code.encode(), str(chunksize).encode())
+        batches.check_sizes(chunksize, buffersize)
+        if key:  # Each call is a job, so that any later `map` can find it.
+            chunksize, buffersize = 1, buffersize and buffersize * chunksize
+        items = batches.Items() if key else None
+        pinned = None
 
-        def submit(index: int, chunk: batches.Chunk) -> Job[Any]:
-            item_key = key and f"{key}/{chunksize}/{index}"
+        def submit(chunk: batches.Chunk) -> Job[Any]:
+            nonlocal pinned
+            pinned = pinned or packer.pin(fn, chunk)
             if chunksize > 1:
-                message = packer.call(codec.call_each, (fn, chunk), {}, label, item_key)
+                message = packer.call(codec.call_each, (fn, chunk), {}, label, pinned=pinned)
             else:
-                message = packer.call(fn, chunk[0], {}, None, item_key)
+                item = items.name(self._connection.fingerprints.of(chunk[0])) if items else ""
+                message = packer.call(fn, chunk[0], {}, pinned=pinned, item=item)
             return self._sender.send(message)
 
         title = (self._sender.options.name or name) if progress else None
@@ -262,11 +269,11 @@ class Client(Executor):
             self._connection, ids, "" if tenant is None else read_tenant(tenant), wait
         )
 
-    def _request_cancel(self, jobs: list[Job[Any]]) -> None:
+    def _request_cancel(self, jobs: list[Job[Any]], spare_started: bool = False) -> None:
         # The last go first, so that none of them starts in the place of an earlier one.
         if unfinished := sorted((job.id for job in jobs if not job.done()), reverse=True):
             with contextlib.suppress(ClientClosed):
-                self._connection.post(self._connection.exchange.cancel, unfinished)
+                self._connection.post(self._connection.exchange.cancel, unfinished, spare_started)
 
     def explain(self, needs: Needs | str | None = None) -> Explanation:
         """A dry run: which workers could run a job with these needs, and why others could not."""
@@ -304,15 +311,26 @@ class Client(Executor):
         return status
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """As for any Executor: no new jobs, and the client closes once its jobs have finished."""
+        """As for any Executor: no new jobs, and the client closes once its jobs have finished.
+
+        `cancel_futures` cancels those that have not started.
+        """
         lifetime = self._lifetime
         lifetime.accepting = False
-        if cancel_futures:
-            self._request_cancel(lifetime.unfinished())
-        if wait:
+
+        def cancel_waiting() -> list[Job[Any]]:
+            self._request_cancel(jobs := lifetime.unfinished(), spare_started=True)
+            return jobs
+
+        def close(jobs: list[Job[Any]]) -> None:
+            # A job that seemed to have started may yet be handed back by its worker.
+            while jobs and not self._connection.failure:
+                self._connection.wait_until(jobs[0].done, 0.2)
+                jobs = cancel_waiting()
             lifetime.close(results=True)
-        else:
-            threading.Thread(target=lifetime.close, kwargs={"results": True}, daemon=True).start()
+
+        jobs = cancel_waiting() if cancel_futures else []
+        close(jobs) if wait else threading.Thread(target=close, args=(jobs,), daemon=True).start()
 
     def close(self) -> None:
         """Wait until this client's jobs are accepted; or if it owns the cluster, finished."""

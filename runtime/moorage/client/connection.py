@@ -13,13 +13,15 @@ from typing import Any
 
 import zmq
 
+from moorage.client.code.project import Projects
 from moorage.client.exchange import Exchange, Watcher
+from moorage.client.fingerprints import Fingerprints
 from moorage.client.remote_files import RemoteFiles
 from moorage.errors import ClientClosed, Erased, Forbidden, ResultExpired, SessionClosed, UnknownJob
-from moorage_protocol import frames, permissions
+from moorage_protocol import codec, frames, permissions
 from moorage_protocol import messages as m
 from moorage_protocol.capabilities.programs import Target
-from moorage_protocol.errors import Error, InvalidValue
+from moorage_protocol.errors import Error, InvalidValue, KeyConflict, PayloadError
 from moorage_protocol.ids import new_id
 from moorage_protocol.payloads import PayloadFiles
 from moorage_protocol.place import Place
@@ -34,6 +36,8 @@ _PROBLEMS = {
     "invalid": InvalidValue,
     "closed": SessionClosed,
     "forbidden": Forbidden,
+    "conflict": KeyConflict,
+    "damaged": PayloadError,
 }
 
 
@@ -58,7 +62,12 @@ class Connection:
         self._wire: Wire | None = None
         self.exchange = Exchange(self.user)
         """Only the connection's thread may change this; others go through `post`."""
+        self.id = os.urandom(12)
+        self.projects = Projects(self.files, lambda: self.exchange.code_losses)
+        self.fingerprints = Fingerprints(lambda ref: codec.loads(self.files.load(ref, None)))
         self.callbacks = ThreadPoolExecutor(1, "moorage-callbacks")
+        self.readers = ThreadPoolExecutor(1, "moorage-reader")
+        """Unpickles results, for a wait that must know whether they can be."""
         self.failure: Error | None = None
         """Why the connection has ended."""
         self.guard = threading.RLock()
@@ -165,6 +174,7 @@ class Connection:
                 )
                 os.eventfd_write(self._bell, 1)
         self._thread.join()
+        self.projects.close()
 
     def _run(self) -> None:
         context: zmq.Context[Socket] = zmq.Context()
@@ -226,3 +236,4 @@ class Connection:
             self._changed.notify_all()
         os.close(self._bell)
         self.callbacks.shutdown(wait=False)
+        self.readers.shutdown(wait=False)

@@ -4,7 +4,6 @@ import logging
 import time
 
 from moorage.client.connection import Connection
-from moorage.client.remote_files import RemoteFiles
 from moorage_protocol.errors import InvalidValue
 from moorage_protocol.ids import new_id
 from moorage_protocol.messages import MOST_ERASED, Erase, Erasure
@@ -20,8 +19,7 @@ def erase(connection: Connection, jobs: list[str], tenant: str, wait: bool) -> E
         erasure = connection.ask(request).erasure
         assert erasure
         if erasure.done or not wait:
-            if isinstance(connection.files, RemoteFiles):
-                connection.files.forget()
+            connection.files.forget()
             return erasure
         waited = time.monotonic() - began
         if erasure.waits_for not in ("", told) and waited > _PATIENCE:

@@ -17,6 +17,7 @@ class Watcher(Protocol):
     id: str
 
     def _note_accepted(self) -> None: ...
+    def _note_same(self, job: str) -> None: ...
     def _note_finished(self, finished: m.Finished) -> None: ...
     def _note_abandoned(self, why: Exception) -> None: ...
 
@@ -33,6 +34,8 @@ class Exchange:
         self.targets: tuple[Target, ...] | None = None
         self.key: Key | None = None
         """Over TCP: what the coordinator knows this client as."""
+        self.code_losses = 0
+        """How often the store may have lost a code snapshot of this client's."""
         self._watches_targets = False
         self._defined: set[str] = set()
         self._requests = 0
@@ -69,8 +72,8 @@ class Exchange:
         else:  # It was generated anew, and differs. Its outcome settles the matter.
             del self.streams[part.job]
 
-    def cancel(self, jobs: list[str]) -> None:
-        self._send_ids(m.Cancel, jobs)
+    def cancel(self, jobs: list[str], spare_started: bool = False) -> None:
+        self._send_ids(lambda ids: m.Cancel(ids, spare_started), jobs)
 
     def ask(self, question: m.Request, on_answer: Callable[[m.Answer], None]) -> None:
         self._requests += 1
@@ -78,7 +81,7 @@ class Exchange:
         self.questions[ask.request] = ask, on_answer
         self.dialer.send(ask)
 
-    def _send_ids(self, kind: type[m.Watch | m.Cancel], jobs: list[str]) -> None:
+    def _send_ids(self, kind: Callable[[tuple[str, ...]], m.Message], jobs: list[str]) -> None:
         for start in range(0, len(jobs), limits.IDS):
             self.dialer.send(kind(tuple(jobs[start : start + limits.IDS])))
 
@@ -90,6 +93,12 @@ class Exchange:
                 for watcher in self.watchers.pop(message.job, ()):
                     watcher._note_finished(message)
                 self.streams.pop(message.job, None)
+            elif isinstance(message, m.SameJob):
+                for watcher in self.watchers.pop(message.submitted, ()):
+                    watcher._note_same(message.job)
+                    self.watchers.setdefault(message.job, []).append(watcher)
+            elif isinstance(message, m.CodeDeleted):
+                self.code_losses += 1
             elif isinstance(message, m.Streamed):
                 self._streamed(message)
             elif isinstance(message, m.Targets):
@@ -98,6 +107,7 @@ class Exchange:
                 if waiting := self.questions.pop(message.request, None):
                     waiting[1](message)
             elif self._welcomed:
+                self.code_losses += 1
                 self._send_ids(m.Watch, list(self.watchers))
                 if self._watches_targets:
                     self.watch_targets()

@@ -6,10 +6,12 @@ import hashlib
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from moorage.client.code import references
+from moorage.client.code.references import References
 from moorage_protocol import codec
 from moorage_protocol.launch import REUSABLE
 from moorage_protocol.payloads import Part
@@ -26,6 +28,8 @@ class Pickled(NamedTuple):
     code: str
     reusable: bytes
     data: Part
+    references: References = frozenset()
+    by_value: bool = False
 
 
 class _Kept(NamedTuple):
@@ -38,13 +42,6 @@ class _Kept(NamedTuple):
 _pickles: weakref.WeakKeyDictionary[FunctionType, _Kept] = weakref.WeakKeyDictionary()
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
 def code_digest(*parts: bytes) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:24]
 
@@ -52,7 +49,7 @@ def code_digest(*parts: bytes) -> str:
 @functools.lru_cache(maxsize=1024)
 def _inspect(code: CodeType) -> tuple[str, tuple[str, ...]]:
     """The digest of the bytecode and its names, which leaves constants private; and those names."""
-    codes = list(_nested(code))
+    codes = list(references.nested(code))
     names = tuple(dict.fromkeys(name for part in codes for name in part.co_names))
     place = f"{code.co_qualname}:{code.co_firstlineno}:{names}".encode(errors="replace")
     return code_digest(place, *(part.co_code for part in codes)), names
@@ -83,12 +80,22 @@ def _captured(function: FunctionType, names: tuple[str, ...]) -> list[Any]:
     return found
 
 
-def _is_reusable(function: FunctionType, data: Part) -> bool:
-    """It is pickled by value, so no edit of a file changes it, and it assigns to no outer name."""
-    codes = list(_nested(function.__code__))
+def _is_reusable(function: FunctionType) -> bool:
+    """It assigns to no outer name."""
+    codes = list(references.nested(function.__code__))
     steps = {step.opname for code in codes for step in dis.get_instructions(code)}
     dynamic = {"globals", "exec", "eval"}.intersection(_inspect(function.__code__)[1])
-    return b"cloudpickle" in data and not steps & _ASSIGNMENTS and not dynamic
+    return not steps & _ASSIGNMENTS and not dynamic
+
+
+def has_code(seen: list[CodeType | str]) -> bool:
+    return CodeType in map(type, seen)
+
+
+def _pickle(function: Callable[..., Any], pointers: list[str | Ref]) -> Pickled:
+    seen: list[CodeType | str] = []
+    data = codec.dumps(function, pointers, buffers=False, seen=seen)[0]
+    return Pickled(*describe(function), b"", data, references.in_pickle(seen), has_code(seen))
 
 
 def pickled(function: Callable[..., Any], pointers: list[str | Ref]) -> Pickled:
@@ -106,9 +113,9 @@ def pickled(function: Callable[..., Any], pointers: list[str | Ref]) -> Pickled:
         if kept and comparable and all(map(operator.is_, kept.captured, captured)):
             return kept.pickled
         if _STEADY.issuperset(map(type, captured)):
-            data = codec.dumps(function, buffers=False)[0]
-            reusable = REUSABLE if _is_reusable(function, data) else b""
-            made = Pickled(*describe(function), reusable, data)
+            made = _pickle(function, pointers)
+            if made.by_value and _is_reusable(function):
+                made = made._replace(reusable=REUSABLE)
             _pickles[function] = _Kept(code, names, captured, made)
             return made
-    return Pickled(*describe(function), b"", codec.dumps(function, pointers, buffers=False)[0])
+    return _pickle(function, pointers)

@@ -3,6 +3,7 @@
 import contextlib
 import html
 import logging
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -24,8 +25,21 @@ _UNREAD: Any = object()
 _UNREAD_FAILURE = Error()
 
 
+def _for_event_loop(failure: BaseException) -> BaseException:
+    """asyncio cannot put a StopIteration into a future, and would leave that waiting for ever."""
+    asyncio = sys.modules.get("asyncio")
+    if type(failure) is not StopIteration or not (asyncio and asyncio._get_running_loop()):
+        return failure
+    wrapped = RuntimeError("the job raised StopIteration")
+    wrapped.__cause__ = failure
+    return wrapped
+
+
 class Job(LightFuture[T], Pointer):
     """Passed as an argument to another job, it stands for its result."""
+
+    _was_found = False
+    """Its key named a job that was there already."""
 
     def __init__(self, connection: Connection, id: str, name: str, awaited: bool) -> None:
         """A shutdown waits for an `awaited` job: not for a service, nor for another's job."""
@@ -46,6 +60,9 @@ class Job(LightFuture[T], Pointer):
     def _note_accepted(self) -> None:
         self._accepted = True
 
+    def _note_same(self, job: str) -> None:
+        self.id, self._accepted, self._was_found = job, True, True
+
     def _note_finished(self, finished: m.Finished) -> None:
         # Nothing is unpickled on the connection's thread, or for a result that nobody asks for.
         self._finished = finished
@@ -56,8 +73,19 @@ class Job(LightFuture[T], Pointer):
             self.set_running_or_notify_cancel()  # Only this wakes `wait` and `as_completed`.
         elif state == "succeeded" and not finished.problem:
             self.set_result(_UNREAD)
+            if self._made and any(getattr(w, "stop_on_exception", False) for w in self._waiters):
+                with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
+                    self._connection.readers.submit(self._wake_if_unreadable)
         else:
             self.set_exception(_UNREAD_FAILURE)
+
+    def _wake_if_unreadable(self) -> None:
+        """For `wait(return_when=FIRST_EXCEPTION)`, which was told that the job has a result."""
+        if self.exception() is not None:
+            with self._condition:
+                for waiter in self._waiters:
+                    if getattr(waiter, "stop_on_exception", False):
+                        waiter.event.set()
 
     def _note_abandoned(self, why: Exception) -> None:
         self.set_exception(type(why)(*why.args))
@@ -87,44 +115,42 @@ class Job(LightFuture[T], Pointer):
         return files, self._reading
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        """What `result` raises, which may be that its value cannot be unpickled here."""
         files, turn = self._source(timeout)
-        if (failure := super().exception(timeout)) is not _UNREAD_FAILURE:
+        if (failure := super().exception(timeout)) not in (None, _UNREAD_FAILURE):
             return failure
+        if self._value is _UNREAD and self._failure is None:
+            with turn:
+                self._read(files, succeeded=failure is None)
+        return _for_event_loop(self._failure) if self._failure is not None else None
+
+    def _read(self, files: PayloadFiles, succeeded: bool) -> None:
         assert self._finished
-        with turn:
-            if self._failure is None:
-                try:
-                    failure = outcomes.failure_of(self._finished, files)
-                except Error as error:
-                    failure = error
-                if self._failure is None:
-                    self._failure = failure
-        return self._failure
+        if self._value is not _UNREAD or self._failure is not None:
+            return
+        value, failure = _UNREAD, None
+        try:
+            if succeeded:
+                value = outcomes.value_of(self._finished, files)
+            else:
+                failure = outcomes.failure_of(self._finished, files)
+        except Error as error:
+            failure = error
+        if self._value is _UNREAD and self._failure is None:  # Or another thread was quicker.
+            self._value, self._failure = value, failure
 
     def result(self, timeout: float | None = None) -> T:
         """The function's value, or 0 for a command. `timeout` limits the wait, not the job."""
-        if self._value is _UNREAD:
-            files, turn = self._source(timeout)
-            if (failure := self.exception(timeout)) is not None:
-                raise failure
-            assert self._finished
-            with turn:
-                if self._value is _UNREAD:
-                    value = outcomes.value_of(self._finished, files)
-                    if self._value is _UNREAD:
-                        self._value = value
+        if self._value is _UNREAD and (failure := self.exception(timeout)) is not None:
+            raise failure
         return self._value
 
     def _get_snapshot(self) -> tuple[bool, bool, T | None, BaseException | None]:
         """From Python 3.15, asyncio takes a Future's outcome this way."""
         if not (done := self.done()) or self.cancelled():
             return done, done, None, None
-        try:
-            if (failure := self.exception()) is None:
-                return True, False, self.result(), None
-        except Error as error:
-            failure = error
-        return True, False, None, failure
+        failure = self.exception()
+        return True, False, self._value if failure is None else None, failure
 
     def cancel(self) -> bool:
         """Stop the job, also if it is running, and wait for its outcome: True if "cancelled"."""
@@ -172,9 +198,9 @@ class Job(LightFuture[T], Pointer):
         pieces = (text for _, text in output.decoded(self._output(follow)))
         return pieces if follow else "".join(pieces)
 
-    def _output(self, follow: bool) -> Iterator[output.Piece]:
+    def _output(self, follow: bool) -> output.Reader:
         connection = self._connection
-        return output.read(
+        return output.Reader(
             connection, self.id, follow, lambda s: connection.wait_until(self.done, s)
         )
 

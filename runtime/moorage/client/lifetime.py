@@ -78,7 +78,7 @@ class Lifetime:
         for job in jobs:
             if job._has_file:
                 with contextlib.suppress(Error):
-                    job.exception() or job.result()
+                    job.exception()
 
     def _at_exit(self) -> None:
         if self._connection.is_inherited:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypedDict, get_args
 
-from moorage.client.code import Code
+from moorage.client.code import shipped
 from moorage.client.job import Job
 from moorage_protocol import limits
 from moorage_protocol.capabilities.needs import Needs, read_count, read_flag, read_text
@@ -34,7 +34,8 @@ class Given(TypedDict, total=False):
     cwd: StrPath | None
     env: Mapping[str, object] | None
     python: StrPath | None
-    code: StrPath | Iterable[StrPath] | None
+    code: StrPath | Iterable[StrPath] | Literal[False] | None
+    fresh: bool | None
     after: Job[Any] | str | Iterable[Job[Any] | str] | None
     resident: str | None
     restart: Literal["always", "never"] | None
@@ -99,7 +100,7 @@ def _python(value: object, option: str) -> bytes:
     return _path(name, option) if b"/" in name else name
 
 
-def _env(value: object, option: str) -> tuple[tuple[bytes, bytes], ...]:
+def read_env(value: object, option: str) -> tuple[tuple[bytes, bytes], ...]:
     if not isinstance(value, Mapping):
         raise InvalidValue(f"{option}: expected a mapping of names to values")
     pairs = []
@@ -113,9 +114,12 @@ def _env(value: object, option: str) -> tuple[tuple[bytes, bytes], ...]:
     return tuple(sorted(pairs))
 
 
-def _code(value: object, option: str) -> Code | None:
-    paths = dict.fromkeys(Path(os.fsdecode(_path(item, option))) for item in several(value))
-    return Code(tuple(paths)) if paths else None
+def _code(value: object, option: str) -> tuple[Path, ...] | Literal[False]:
+    if value is False:
+        return False
+    paths = tuple(dict.fromkeys(Path(os.fsdecode(_path(item, option))) for item in several(value)))
+    shipped.check(paths)
+    return paths
 
 
 def _after(value: object, option: str) -> tuple[str, ...]:
@@ -151,9 +155,10 @@ _READERS: dict[str, Callable[[Any, str], object]] = {
     "name": read_text,
     "tags": read_tags,
     "cwd": _path,
-    "env": _env,
+    "env": read_env,
     "python": _python,
     "code": _code,
+    "fresh": read_flag,
     "after": _after,
     "resident": read_text,
     "restart": _restart,
@@ -178,7 +183,9 @@ class Options:
     cwd: bytes = b""
     env: tuple[tuple[bytes, bytes], ...] = ()
     python: bytes = b""
-    code: Code | None = None
+    code: tuple[Path, ...] | Literal[False] = ()
+    """What to send along whole; or False, to pin nothing."""
+    fresh: bool = False
     after: tuple[str, ...] = ()
     resident: str = ""
     restart: bool = False

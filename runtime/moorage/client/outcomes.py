@@ -47,7 +47,7 @@ def value_of(finished: Finished, files: PayloadFiles) -> Any:
     parts = _parts(finished, ref, files)
     try:
         return codec.loads(parts)
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A module that it imports may call `sys.exit`.
         raise PayloadError(
             f"job {finished.job} succeeded, but its result cannot be unpickled here: {error!r}"
         ) from error

@@ -5,7 +5,6 @@ import math
 import operator
 import os
 import re
-import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict, get_args
 
@@ -14,7 +13,7 @@ from moorage_protocol import limits
 from moorage_protocol.capabilities import StateResidencyMechanism, WeightResidencyMechanism
 from moorage_protocol.capabilities.lowerings import lowering_name
 from moorage_protocol.capabilities.needs import read_count, read_flag, read_text
-from moorage_protocol.chats import Ask, Message, Opening, Sampling
+from moorage_protocol.chats import ANY_SEED, Ask, Message, Opening, Sampling
 from moorage_protocol.errors import InvalidValue, unknown
 from moorage_protocol.models import Dtype, Serving
 from moorage_protocol.units import parse_bytes
@@ -186,8 +185,7 @@ def _serving(values: dict[str, Any]) -> Serving:
 
 
 def _sampling(values: dict[str, Any]) -> Sampling:
-    # With its seed chosen here, a turn that is retried makes the same draws.
-    values.setdefault("seed", secrets.randbits(53))
+    values.setdefault("seed", ANY_SEED)
     return Sampling(**values)
 
 

@@ -1,14 +1,13 @@
 """The payload store as a client on another host sees it. Nothing goes to its own disk."""
 
 import copy
-import hashlib
 import math
 import mmap
 import time
 from collections.abc import Callable, Sequence
 
 from moorage_protocol.errors import PayloadGone
-from moorage_protocol.payloads import Part, PayloadFiles, blank
+from moorage_protocol.payloads import Part, PayloadFiles, blank, ref_of_pieces
 from moorage_protocol.place import Place
 from moorage_protocol.porter import Porter
 from moorage_protocol.work import Ref
@@ -34,10 +33,7 @@ class RemoteFiles(PayloadFiles):
         return view
 
     def _write(self, pieces: Sequence[Part], size: int) -> Ref:
-        digest = hashlib.sha256()
-        for piece in pieces:
-            digest.update(piece)
-        self._porter.send(ref := Ref(digest.hexdigest(), size), pieces)
+        self._porter.send(ref := ref_of_pieces(pieces, size), pieces)
         return ref
 
     def has(self, ref: Ref) -> bool:
@@ -52,7 +48,6 @@ class RemoteFiles(PayloadFiles):
         return True
 
     def forget(self) -> None:
-        """Files that were there a moment ago may have been erased."""
         self._fresh = set()
 
     def read(self, ref: Ref) -> mmap.mmap:

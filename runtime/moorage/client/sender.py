@@ -14,6 +14,7 @@ from moorage.errors import ClientClosed
 from moorage_protocol import ids
 from moorage_protocol import messages as m
 from moorage_protocol.capabilities.needs import read_text
+from moorage_protocol.errors import KeyConflict
 from moorage_protocol.views import JobInfo
 
 _CLASSES: dict[str, type[Job[Any]]] = {"turn": Turn, "kernel": Launch}
@@ -25,7 +26,7 @@ class Sender:
     ) -> None:
         self.connection, self.options = connection, options
         self._lifetime, self._tenant = lifetime, tenant
-        self.packer = Packer(connection.files, tenant, connection.user, options)
+        self.packer = Packer(connection, tenant, options)
 
     def using(self, options: Options) -> "Sender":
         return Sender(self.connection, self._lifetime, self._tenant, options)
@@ -47,7 +48,13 @@ class Sender:
         needs = self.packer.needs_of(work.kind)[0]
         kind = "kernel" if needs.kernel else work.kind
         job = self._new_job(work.id, work.name, kind, not (work.service or work.terms))
-        self.connection.post(self.connection.exchange.submit, submit, needs, job, in_stream=True)
+        # Only the coordinator knows which job a key names. A `map` need not know yet.
+        asks = submit.key is not None and not submit.key.until_success
+        self.connection.post(
+            self.connection.exchange.submit, submit, needs, job, in_stream=not asks
+        )
+        if asks and not job.accepted() and isinstance(failure := job.exception(), KeyConflict):
+            raise failure
         return job
 
     def follow(self, info: JobInfo) -> Job[Any]:

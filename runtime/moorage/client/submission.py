@@ -1,58 +1,50 @@
 """From a call or a command line, and its options, to the message that submits it."""
 
+import dataclasses
 import functools
 import math
-import os
+import operator
 import pickle
-import site
-import sys
+import secrets
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from os import PathLike, fsencode
+from types import CodeType
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from moorage.client import functions
-from moorage.client.code import Snapshot
-from moorage.client.options import Options, system_bytes
+from moorage.client.code import references
+from moorage.client.code.references import ANY_MODULE, References
+from moorage.client.code.snapshot import Snapshot
+from moorage.client.commands import CommandLine
+from moorage.client.connection import Connection
+from moorage.client.launches import VERSION, Launches, Pinned
+from moorage.client.options import Options
 from moorage_protocol import codec, limits
 from moorage_protocol.bounds import check_size
 from moorage_protocol.capabilities.needs import Needs
-from moorage_protocol.chats import Ask, Opening
+from moorage_protocol.chats import ANY_SEED, Ask, Opening
 from moorage_protocol.errors import InvalidValue
-from moorage_protocol.ids import keyed_id, new_id
-from moorage_protocol.launch import REUSABLE, Launch
-from moorage_protocol.messages import Submit
+from moorage_protocol.ids import key_digest, new_id
+from moorage_protocol.launch import REUSABLE
+from moorage_protocol.messages import JobKey, Submit
 from moorage_protocol.models import Serving
-from moorage_protocol.payloads import Part, PayloadFiles
+from moorage_protocol.payloads import Part
 from moorage_protocol.record import digest_of
 from moorage_protocol.work import Kind, Ref, SessionTerms, Work, gang_of, resident_key
 
 _RETRIES = {"function": 2, "command": 0, "session": 2, "call": 2, "chat": 2, "turn": 2}
-_VERSION = sys.version_info[0], sys.version_info[1]
 _AMOUNTS = ("memory", "cpus", "host_memory")
-_SCRIPTS = (".py", ".sh")
 
 
 @functools.lru_cache(maxsize=256)
 def _static(needs: Needs, pinned: bool) -> tuple[Needs, str]:
     if pinned:  # Pickled bytecode runs only on the Python series that made it.
-        needs = needs.replace(python="{},{}.{}".format(needs.python, *_VERSION))
+        needs = needs.replace(python="{},{}.{}".format(needs.python, *VERSION))
     check_size("the list of needs", needs, limits.NEEDS)
     return needs.static(), digest_of(needs.static())
-
-
-@functools.lru_cache(maxsize=16)
-def _function_launch(launch: Launch, here: bytes, path: tuple[str, ...]) -> bytes:
-    installed = (os.path.dirname(os.__file__), site.getusersitepackages(), *site.getsitepackages())
-    folders = (os.path.join(os.fsdecode(here), entry) for entry in path if isinstance(entry, str))
-    own = dict.fromkeys(
-        os.fsencode(os.path.normpath(folder))
-        for folder in folders
-        if not folder.startswith(installed) and os.path.exists(folder)
-    )
-    return msgspec.msgpack.encode(replace(launch, path=tuple(own)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -65,38 +57,21 @@ def _printable(name: str) -> str:
     return (name if name.isprintable() else ascii(name))[:256]
 
 
-def _point_at(snapshot: Snapshot, launch: Launch) -> Launch:
-    """Make a command run the snapshot's scripts and packages, not the files that they came from."""
-    argv, cwd = list(launch.argv), Path(os.fsdecode(launch.cwd))
-    inside, path = [], [launch.cwd]
-    shipped = list(snapshot.path)
-    for index, argument in enumerate(argv):
-        file = Path(os.path.normpath(cwd / os.fsdecode(argument)))
-        if file.suffix in _SCRIPTS or (index == 0 and b"/" in argument):
-            if file in snapshot.names:
-                argv[index] = snapshot.names[file]
-                inside.append(index)
-                shipped.insert(0, os.path.dirname(argv[index]))
-            path.insert(0, os.fsencode(file.parent))
-            break  # What follows the script is its own business.
-    return replace(
-        launch,
-        argv=tuple(argv),
-        # Or every Python that it starts would put the originals' folder first on its path.
-        env=((b"PYTHONSAFEPATH", b"1"), *launch.env),
-        path=tuple(path),
-        snapshot_path=tuple(dict.fromkeys(shipped)),
-        snapshot_args=tuple(inside),
-    )
+def _files_digest(snapshot: Snapshot | None, names: References) -> bytes:
+    return snapshot.digest_for(names) if snapshot else b""
 
 
 class Packer:
     """Makes the submissions of one set of options."""
 
-    def __init__(self, files: PayloadFiles, tenant: str, user: str, options: Options) -> None:
-        self._files, self._tenant, self._user, self._options = files, tenant, user, options
+    def __init__(self, connection: Connection, tenant: str, options: Options) -> None:
+        self._files, self._user = connection.files, connection.user
+        self._tenant, self._options, self._fingerprints = tenant, options, connection.fingerprints
+        # A key that may not submit may store no code either, and must get the right refusal.
+        may_store = not (key := connection.exchange.key) or key.role in ("client", "admin")
+        pinning = options if may_store else dataclasses.replace(options, code=False)
+        self._launches = Launches(connection.projects, connection.id, pinning)
         self._needs: dict[Kind, tuple[Needs, str]] = {}
-        self._launch: tuple[object, bytes] = None, b""
         self._last: tuple[object, Work] | None = None
         """The next in a stream of jobs differs from it only in its id and its input."""
 
@@ -114,33 +89,53 @@ class Packer:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         label: tuple[str, str] | None = None,
-        key: str = "",
         kind: Kind = "function",
+        pinned: Pinned | None = None,
+        item: str = "",
     ) -> Submit:
-        """`label` is the name and code digest, if they are not the function's own."""
+        """`label` is the name and code digest, if they are not the function's own.
+
+        The jobs of a `map` share what was `pinned` for it, and under a key each is an `item`.
+        """
         options = self._options
         if not callable(function):
             raise InvalidValue(f"{function!r} is not a function. For a command, use client.run().")
         if options.restart:
             raise InvalidValue("restart is for commands: use client.run()")
-        snapshot = options.code.snapshot(self._files) if options.code else None
         pointers: list[str | Ref] = []
-        launch = self._launch_from(os.getcwdb(), snapshot.path if snapshot else ())
-        name, code, reusable, pickled = functions.pickled(function, pointers)
-        parts = [launch, reusable, pickled, *codec.dump_arguments(args, kwargs, pointers)]
+        seen: list[CodeType | str] = []
+        name, code, reusable, pickled, names, by_value = functions.pickled(function, pointers)
+        arguments = codec.dump_arguments(args, kwargs, pointers, seen)
+        if seen:
+            names = names | references.in_pickle(seen)
+            if by_value and functions.has_code(seen):  # They share their globals, as in a script.
+                reusable, pickled = REUSABLE, pickle.dumps(operator.call)
+                arguments = codec.dumps(((function, *args), kwargs), pointers)
         if label:
             name, code = label
-        return self._submit(kind, name, code, parts, pointers, snapshot, key or options.key)
+        pinned = pinned or self._launches.pin(names)
+        parts = [self._launches.of_function(pinned, names, code), reusable, pickled, *arguments]
+        submit = self._submit(kind, name, code, parts, pointers, pinned.snapshot)
+        if not options.key:
+            return submit
+        work = function, _files_digest(pinned.snapshot, names), options.cwd, options.env
+        # An item's arguments are part of its key.
+        return self._keyed(submit, (*work, () if item else (args, kwargs)), item)
 
-    def _launch_from(self, here: bytes, shipped: tuple[bytes, ...]) -> bytes:
-        source, encoded = self._launch
-        if source != (here, shipped, sys.path):
-            options, path = self._options, sys.path.copy()
-            where = options.cwd or here, bool(options.cwd), options.env, options.python
-            launch = Launch(*where, snapshot_path=shipped, python_version=_VERSION)
-            encoded = _function_launch(launch, here, tuple(path))
-            self._launch = (here, shipped, path), encoded
-        return encoded
+    def pin(self, function: Callable[..., Any], arguments: object) -> Pinned:
+        """The code for all the jobs of a `map`. `arguments` are those of its first job."""
+        seen: list[CodeType | str] = []
+        codec.dumps((function, arguments), [], seen=seen)
+        return self._launches.pin(references.in_pickle(seen))
+
+    def _keyed(self, submit: Submit, content: object, item: str = "") -> Submit:
+        """With its key, if it has one. `content` is all that makes it the work that it is."""
+        if not (key := self._options.key):
+            return submit
+        work = submit.work
+        key = f"{work.session}/{key}" if work.session else f"{key}\0{item}" if item else key
+        fingerprint = self._fingerprints.of(work.kind, work.service, self._options.python, content)
+        return replace(submit, key=JobKey(key_digest(self._tenant, key), fingerprint, bool(item)))
 
     def own(
         self,
@@ -150,14 +145,14 @@ class Packer:
         session: str = "",
     ) -> Submit:
         """A call of one of Moorage's functions, which any Python's runner has."""
-        options = self._options
         self._refuse(("cwd", "python", "code", "restart"), "a kernel")
-        launch = b"" if session else msgspec.msgpack.encode(Launch(b"/", env=options.env))
+        launch = b"" if session else self._launches.of_kernel()
         parts = [launch, REUSABLE, pickle.dumps(function), *codec.dumps((args, {}))]
         name, code = label or functions.describe(function)
-        key = options.key and (f"{session}/{options.key}" if session else options.key)
-        kind: Kind = "call" if session else "function"
-        return self._submit(kind, name, code, parts, [], None, key, session)
+        submit = self._submit(
+            "call" if session else "function", name, code, parts, [], None, session
+        )
+        return self._keyed(submit, (function, args, self._options.env))
 
     def _refuse(self, options: tuple[str, ...], what: str) -> None:
         for option in options:
@@ -173,41 +168,38 @@ class Packer:
     ) -> Submit:
         pointers: list[str | Ref] = []
         if isinstance(method, str):
-            name, code, reusable, pickled = _method(method)
+            name, code, reusable, pickled, _, _ = _method(method)
         elif callable(method):
-            name, code, reusable, pickled = functions.pickled(method, pointers)
+            name, code, reusable, pickled, _, _ = functions.pickled(method, pointers)
         else:
             raise InvalidValue(f"{method!r} is neither a method's name nor a function")
         parts = [b"", reusable, pickled, *codec.dump_arguments(args, kwargs, pointers)]
-        key = self._options.key and f"{session}/{self._options.key}"
-        return self._submit("call", name, code, parts, pointers, None, key, session)
+        submit = self._submit("call", name, code, parts, pointers, None, session)
+        return self._keyed(submit, (method, args, kwargs))
 
-    def command(self, command: Sequence[str | os.PathLike[str]]) -> Submit:
-        options = self._options
-        if isinstance(command, str | bytes | os.PathLike) or not command:
-            raise InvalidValue(
-                'a command is a list, as in ["python", "train.py"] or ["sh", "-c", "..."]'
-            )
-        argv = [system_bytes(argument, "command") for argument in command]
-        words = [os.fsdecode(os.path.basename(word)) for word in argv[:2]]
-        name = " ".join(words if words[-1].endswith(_SCRIPTS) else words[:1])
-        if options.python and argv[0] in (b"python", b"python3"):
-            argv[0] = options.python
-        cwd = options.cwd or os.getcwdb()
-        launch = Launch(cwd, bool(options.cwd), options.env, options.python, tuple(argv))
-        if snapshot := options.code.snapshot(self._files) if options.code else None:
-            launch = _point_at(snapshot, launch)
-        code, parts = functions.code_digest(os.fsencode(name)), [msgspec.msgpack.encode(launch)]
-        return self._submit("command", name, code, parts, [], snapshot, options.key)
+    def command(self, command: Sequence[str | PathLike[str]]) -> Submit:
+        line = CommandLine.read(command)
+        name, launch, snapshot, names = self._launches.of_command(line)
+        code, parts = functions.code_digest(fsencode(name)), [msgspec.msgpack.encode(launch)]
+        submit = self._submit("command", name, code, parts, [], snapshot)
+        if not self._options.key:
+            return submit
+        if snapshot and not snapshot.reached_from(names):  # As with `make`, any file may run.
+            names = frozenset([ANY_MODULE])
+        files = _files_digest(snapshot, names)
+        return self._keyed(submit, (line.argv, files, launch.cwd, launch.env))
 
     def text(self, given: Opening | Ask, model: str, serving: Serving | None, chat: str) -> Submit:
         """A chat, a turn of `chat`, or a turn on its own."""
         options = self._options
-        self._refuse(("cwd", "env", "python", "code", "resident", "restart"), "a chat")
+        self._refuse(("cwd", "env", "python", "code", "fresh", "resident", "restart"), "a chat")
         kind: Kind = "chat" if isinstance(given, Opening) else "turn"
-        key = options.key and (f"{chat}/{options.key}" if chat else options.key)
-        parts, code = [msgspec.msgpack.encode(given)], functions.code_digest(model.encode())
-        submit = self._submit(kind, model[-256:], code, parts, [], None, key, chat)
+        code, wanted = functions.code_digest(model.encode()), given
+        if isinstance(given, Ask) and given.sampling.seed == ANY_SEED:
+            # With its seed chosen here, a turn that is retried makes the same draws.
+            given = replace(given, sampling=replace(given.sampling, seed=secrets.randbits(53)))
+        parts = [msgspec.msgpack.encode(given)]
+        submit = self._submit(kind, model[-256:], code, parts, [], None, chat)
         amounts = {amount: getattr(options.needs, amount) for amount in _AMOUNTS}
         work = replace(
             submit.work,
@@ -215,7 +207,7 @@ class Packer:
             resident=resident_key(model) if serving else "",
             **dict.fromkeys(_AMOUNTS, 0),
         )
-        return Submit(work, submit.data)
+        return self._keyed(Submit(work, submit.data), (wanted, serving))
 
     def _submit(
         self,
@@ -225,12 +217,10 @@ class Packer:
         parts: Sequence[Part],
         pointers: list[str | Ref],
         snapshot: Snapshot | None,
-        key: str,
         session: str = "",
     ) -> Submit:
         options, last = self._options, self._last
-        is_plain = not (pointers or snapshot or key)
-        if is_plain and last and last[0] == (kind, name, code, session):
+        if not pointers and last and last[0] == (kind, name, code, session, snapshot):
             ref, data = self._files.store(parts)
             return Submit(replace(last[1], id=new_id(), input=ref), data)
         after, gang = options.after, gang_of(options.needs) if options.needs.gpus else None
@@ -243,7 +233,7 @@ class Packer:
             after, uses = self._inputs([*after, *pointers])
         ref, data = self._files.store(parts)
         work = Work(
-            keyed_id(self._tenant, key) if key else new_id(),
+            new_id(),
             self._tenant,
             self._user,
             options.name or _printable(name),
@@ -270,8 +260,8 @@ class Packer:
             gang,
             options.preemptible,
         )
-        if is_plain:
-            self._last = (kind, name, code, session), work
+        if not pointers:
+            self._last = (kind, name, code, session, snapshot), work
         return Submit(work, data)
 
     def _terms(self) -> SessionTerms:

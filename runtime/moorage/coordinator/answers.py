@@ -220,7 +220,11 @@ def _output(ledger: Records, asked: m.GetOutput, scope: str) -> OutputPage:
     if isinstance(found, Archived) and (problem := _expiry(ledger, found, "output")):
         raise _Unanswerable(problem)
     job = found.job if isinstance(found, Archived) else found
-    chunks, more = ledger.output.read(job.work.id, asked.ticket, asked.offset, limits.MIB)
+    try:
+        chunks, more = ledger.output.read(job.work.id, asked.ticket, asked.offset, limits.MIB)
+    except PayloadError as error:
+        text = f"the output of job {job.work.id} cannot be read: {error}"
+        raise _Unanswerable(m.Problem("damaged", text)) from None
     return OutputPage(tuple(chunks), more, isinstance(found, Archived))
 
 

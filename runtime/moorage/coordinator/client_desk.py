@@ -7,6 +7,7 @@ from msgspec.structs import astuple, replace
 from moorage.coordinator import answers, confinement
 from moorage.coordinator.erasure import Eraser
 from moorage.coordinator.file_access import may_name, tenant_of
+from moorage.coordinator.idempotency import same_job
 from moorage.coordinator.intake import take_in
 from moorage.coordinator.key_desk import KeyDesk
 from moorage.coordinator.streams import Streams
@@ -20,7 +21,7 @@ from moorage_protocol import messages as m
 from moorage_protocol.bounds import check_size
 from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.capabilities.programs import Target, target_of
-from moorage_protocol.errors import InvalidValue
+from moorage_protocol.errors import InvalidValue, KeyConflict
 from moorage_protocol.record import digest_of
 
 
@@ -47,6 +48,13 @@ class ClientDesk:
         self._compilers: list[Peer] = []
         """The clients that compile kernels for the fleet's targets."""
         self._targets = self._fleet_targets()
+        ledger.holdings.on_delete = self._file_deleted
+
+    def _file_deleted(self, digest: str) -> None:
+        for peer in self._board.peers.values():
+            if digest in peer.code:
+                peer.code.remove(digest)
+                self._board.send(peer, m.CodeDeleted())
 
     def receive(self, peer: Peer, message: m.FromClient) -> None:
         if (key := peer.key) and (why := permissions.objection(key, message)):
@@ -66,7 +74,7 @@ class ClientDesk:
                         problem = m.Problem("unknown", f"there is no job {job_id}")
                         self._board.send(peer, m.Finished(job_id, None, problem=problem))
                     job = self._live(peer, job_id)
-                    if isinstance(message, m.Cancel) and job and not job.cancelling:
+                    if isinstance(message, m.Cancel) and job and self._may_cancel(job, message):
                         self._ledger.record(e.CancelRequested(job_id, peer.name or ""))
             case m.Follow(job_id):
                 if (job := self._live(peer, job_id)) and job.work.kind == "turn":
@@ -93,6 +101,15 @@ class ClientDesk:
                 except InvalidValue as error:
                     answer = m.Answer(request, m.Problem("invalid", str(error)))
                 self._board.send(peer, answer)
+
+    def _may_cancel(self, job: Job, cancel: m.Cancel) -> bool:
+        if job.cancelling or not (cancel.spare_started and job.attempts):
+            return not job.cancelling
+        if job.work.kind != "call" or job.phase != "running":
+            return False
+        # Calls are sent ahead, and only the first at the worker has started.
+        held = self._ledger.cluster.fleet.loads[job.attempts[-1].placed.workers[0]].jobs.values()
+        return next(call for call in held if call.work.session == job.work.session) is not job
 
     def _forbid(self, peer: Peer, message: m.FromClient, why: str) -> None:
         problem = m.Problem("forbidden", why)
@@ -176,13 +193,19 @@ class ClientDesk:
         if peer.scope not in ("", work.tenant):
             self._forbid(peer, submit, _confined(peer))
             return
+        if work.snapshot:
+            peer.code.add(work.snapshot.digest)
         if peer.key and work.submitter != peer.key.name:
             submit = replace(submit, work=replace(work, submitter=peer.key.name))
         try:
             if (owner := tenant_of(self._ledger, job_id)) is not None:
                 if owner != work.tenant:
                     raise InvalidValue("its id is taken")
-                self._watch(peer, job_id)  # Sent again, or its key was used before.
+                self._watch(peer, job_id)  # It was sent again.
+                return
+            if submit.key and (same := same_job(self._ledger, submit, submit.key)):
+                self._board.send(peer, m.SameJob(job_id, same))
+                self._watch(peer, same)
                 return
             if len(self._state.jobs) >= self._max_jobs:
                 raise InvalidValue(
@@ -192,10 +215,16 @@ class ClientDesk:
             if peer.scope:
                 self._check_reach(peer, submit)
             fact = take_in(self._ledger, submit)
+        except KeyConflict as error:
+            problem = m.Problem("conflict", str(error))
+            self._board.send(peer, m.Finished(job_id, None, problem=problem))
+            return
         except InvalidValue as error:
             problem = m.Problem("invalid", f"job {job_id} was not taken: {error}")
             self._board.send(peer, m.Finished(job_id, None, problem=problem))
             return
+        if submit.key:
+            self._ledger.job_keys.add(work.tenant, submit.key, job_id)
         self._watchers[job_id] = [peer]
         self._ledger.record(fact, submit.data)
 

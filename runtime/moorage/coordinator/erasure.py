@@ -11,6 +11,7 @@ from moorage.core.state import Job
 from moorage.log.archive import Archived
 from moorage.log.erasures import Request
 from moorage.log.ledger import Ledger
+from moorage.log.output import output_of
 from moorage.log.scrubbing import Scrub
 from moorage_protocol import messages as m
 from moorage_protocol.errors import InvalidValue
@@ -183,6 +184,11 @@ class Eraser:
         ledger, work = self._ledger, entry.job.work
         holdings, own = ledger.holdings, {ref.digest for ref in _own_files(entry.job)}
         shared = {ref.digest for ref in (*work.uses, work.snapshot) if ref}
+        for digest in holdings.files_of(output_of(work.id)):
+            holdings.files.path(digest).unlink(missing_ok=True)
+            holdings.drop(digest, output_of(work.id))
+            yield _FILE
+        ledger.job_keys.delete(work.id)
         cost = _JOB + ledger.inline.wipe(entry.job.seq, entry.seq) + ledger.output.wipe(work.id)
         # No turn ends in here, so the holds that name its files outlast those files.
         for digest in own | shared | set(holdings.files_of(work.id)):
@@ -195,6 +201,7 @@ class Eraser:
             holdings.drop(digest, work.id, *done)
             if not holdings.is_held(digest) and digest.isalnum():
                 holdings.files.path(digest).unlink(missing_ok=True)
+                holdings.on_delete(digest)
                 for folder in copies:
                     doom(folder / digest, folder)
                 cost += _FILE

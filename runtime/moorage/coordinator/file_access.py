@@ -55,7 +55,9 @@ def digests_for(ledger: Ledger, job: Job) -> set[str]:
 
 def files_for(ledger: Ledger, job: Job) -> tuple[Ref, ...]:
     """Without those that are gone, which the attempt then reports."""
-    found = []
+    work, found = job.work, []
+    if not (is_file(work.input) or work.uses or work.after or job.text or job.session):
+        return (work.snapshot,) if work.snapshot else ()  # Most jobs, and it spares a query.
     for digest in sorted(digests_for(ledger, job)):
         with contextlib.suppress(OSError):
             found.append(Ref(digest, ledger.holdings.files.path(digest).stat().st_size))

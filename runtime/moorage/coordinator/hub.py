@@ -193,6 +193,7 @@ class Hub:
                 self.ledger.record(expiry)
             self._expiring = True
         if self._expiring:
+            self.workers.output.record()  # Or output that is due at once would outlast its job.
             self._expiring = retention.expire(self.ledger, self.retention_ms)
 
     def commit(self) -> list[tuple[bytes, bytes]]:
@@ -200,5 +201,6 @@ class Hub:
         if self._classes != (classes := self.ledger.cluster.fleet.classes.keys()):
             self._classes = set(classes)
             self._clients.fleet_changed()
+        self.workers.output.record()
         self.ledger.commit()
         return list(self._board.flush(self.ledger.head.seq))

@@ -19,7 +19,7 @@ _TURN = limits.IDS
 def _effort(message: m.FromClient) -> int:
     match message:
         case m.Submit():
-            return len(message.work.after) + len(message.work.uses)
+            return len(message.work.after) + len(message.work.uses) + bool(message.key)
         case m.Watch(names) | m.Cancel(names) | m.Drain(names):
             return len(names)
         case m.Ask():

@@ -66,6 +66,7 @@ def expire(ledger: Ledger, retention_ms: int) -> bool:
         ledger.inline.delete(seq, submitted)
         ledger.holdings.release_all(job, (finished_ms + 1) / 1000)
         ledger.output.delete(job)
+        ledger.job_keys.delete(job)
     if due:
         ledger.record(PayloadsExpired(due[-1][0]))
     return len(due) == _AT_ONCE

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import msgspec
 
-from moorage_protocol import frames, limits, nesting, protocol_1, versions
+from moorage_protocol import frames, limits, nesting, versions
 from moorage_protocol.access import Key
 from moorage_protocol.bounds import excess
 from moorage_protocol.errors import InvalidValue
@@ -27,8 +27,6 @@ class Peer:
     identity: bytes
     connection: int
     heard: float
-    protocol: int = limits.PROTOCOL
-    """That of its hello; or the coordinator's, if that is older."""
     received: int = 0
     sent: int = 0
     inbox: deque[tuple[int, deque[FromClient]]] = field(default_factory=deque)
@@ -40,6 +38,8 @@ class Peer:
     key: Key | None = None
     """None for a peer on the local socket, which may do anything."""
     lists_files: bool = False
+    code: set[str] = field(default_factory=set)
+    """The snapshots that a client has used, and counts on."""
 
     @property
     def scope(self) -> str:
@@ -68,8 +68,7 @@ class Switchboard:
         if header.number == 0 and (peer is None or header.connection > peer.connection):
             if peer:
                 peer.closed = True
-            protocol = min(header.version, limits.PROTOCOL)
-            peer = self.peers[identity] = Peer(identity, header.connection, now, protocol)
+            peer = self.peers[identity] = Peer(identity, header.connection, now)
             self._owed[peer] = None
             return peer
         if peer and header.connection < peer.connection:
@@ -91,8 +90,8 @@ class Switchboard:
         self, peer: Peer, header: Header, body: memoryview
     ) -> list[FromWorker] | list[FromClient]:
         """Raises `InvalidValue` with what to tell a peer that cannot be understood."""
-        if header.number == 0 and (objection := versions.objection(header.version)):
-            raise InvalidValue(objection)
+        if header.number == 0 and header.version != limits.PROTOCOL:
+            raise InvalidValue(versions.mismatch(header.version, limits.PROTOCOL))
         if (size := frames.HEADER_SIZE + len(body)) > limits.FRAME:
             raise InvalidValue(excess("its frame", size, limits.FRAME))
         try:
@@ -129,13 +128,11 @@ class Switchboard:
             messages, peer.outbox = peer.outbox, []
             if peer.closed:
                 continue
-            if peer.protocol == 1:
-                messages = protocol_1.lower(messages)
             handled = peer.inbox[0][0] - 1 if peer.inbox else peer.received
             for start in range(0, len(messages) or 1, limits.FRAME_MESSAGES):
                 end = start + limits.FRAME_MESSAGES
                 ack = handled if end >= len(messages) else 0
                 place = self._epoch, peer.connection, peer.sent
-                header = Header(Kind.DATA, *place, ack, seq, peer.protocol)
+                header = Header(Kind.DATA, *place, ack, seq)
                 peer.sent += 1
                 yield peer.identity, frames.pack(header, messages[start:end])

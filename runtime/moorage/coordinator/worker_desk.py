@@ -10,6 +10,7 @@ from moorage.coordinator import retention
 from moorage.coordinator.dispatch import dispatch_of, is_due, is_in_use
 from moorage.coordinator.file_access import files_for, may_name
 from moorage.coordinator.intake import payload_problem, reading_problem
+from moorage.coordinator.output_desk import OutputDesk
 from moorage.coordinator.streams import Streams
 from moorage.coordinator.switchboard import Peer, Switchboard
 from moorage.core import ranks
@@ -18,18 +19,14 @@ from moorage.log.ledger import Ledger
 from moorage_protocol import events as e
 from moorage_protocol import limits
 from moorage_protocol import messages as m
-from moorage_protocol.bounds import check_size, excess
+from moorage_protocol.bounds import check_size
 from moorage_protocol.capabilities.programs import Target, target_of
 from moorage_protocol.capabilities.report import Report
 from moorage_protocol.errors import InvalidValue
 from moorage_protocol.record import digest_of
-from moorage_protocol.views import Chunk
 from moorage_protocol.work import Ending, Ref
 
 log = logging.getLogger("moorage")
-
-_FURTHEST = (1 << 62) // limits.GANG
-"""The output of all ranks together must have offsets that the log's database can hold."""
 
 
 def _check_report(report: Report) -> None:
@@ -53,6 +50,7 @@ class WorkerDesk:
         self._cluster = ledger.cluster
         self._board = board
         self._streams = streams
+        self.output = OutputDesk(ledger)
         self._is_dead = is_dead
         self._peers: dict[str, Peer] = {}
         self._heard = dict.fromkeys(ledger.cluster.state.workers, now)
@@ -67,11 +65,9 @@ class WorkerDesk:
         if offer.incarnation != peer.incarnation or offer.report != digest_of(hello.report):
             self.unreadable(peer, "its offer does not match its identity or its report")
             return
-        report = replace(hello.report, protocol=peer.protocol)
-        digest = offer.report if report == hello.report else digest_of(report)
-        key = peer.key.name if peer.key else ""
+        report, key = hello.report, peer.key.name if peer.key else ""
         available = min(offer.available, report.device.memory)
-        offer = replace(offer, report=digest, key=key, available=available)
+        offer = replace(offer, key=key, available=available)
         if (holder := state.workers.get(offer.name)) and holder.offer.key != offer.key:
             self._bury_if_dead(offer.name)
             if holder.phase != "away":
@@ -125,7 +121,7 @@ class WorkerDesk:
                     self._ledger.record(e.EngineReported(name, engine, added, removed))
             case m.Output(job, chunk):
                 if printer := self._cluster.running(job, chunk.ticket, name):
-                    self._output(printer, name, chunk)
+                    self.output.take(printer, name, chunk)
             case m.Listening(job, ticket, port):
                 if service := self._cluster.running(job, ticket, name):
                     self._listening(service, name, port)
@@ -155,19 +151,6 @@ class WorkerDesk:
             case m.Leaving():
                 self._gone(e.WorkerGone(name, "left"))
 
-    def _output(self, job: Job, worker: str, chunk: Chunk) -> None:
-        if len(chunk.data) > limits.OUTPUT_CHUNK:
-            raise InvalidValue(
-                excess("a piece of its output", len(chunk.data), limits.OUTPUT_CHUNK)
-            )
-        if not 0 <= chunk.offset < _FURTHEST:
-            raise InvalidValue(f"no output is at the offset {chunk.offset}")
-        if (gang := job.work.gang) and gang.size > 1 and not gang.one_process:
-            rank = job.attempts[-1].placed.workers.index(worker)
-            self._ledger.output.merge(job.work.id, rank, chunk)
-        else:
-            self._ledger.output.add(job.work.id, chunk)
-
     def _has_sent(self, peer: Peer, ref: Ref) -> bool:
         return self._ledger.holdings.files.has(ref) and may_name(self._ledger, peer.key, ref)
 
@@ -175,6 +158,7 @@ class WorkerDesk:
         ending, holdings = ended.ending, self._ledger.holdings
         if not (job := self._cluster.running(ended.job, ended.ticket, worker)):
             return
+        self.output.note_end(ended.job, ended.ticket)
         if ending.checkpoint and not self._has_sent(peer, ending.checkpoint):
             ending = Ending("crashed", ending.micros, detail="its checkpoint is missing")
         if ref := ending.payload:
@@ -226,6 +210,7 @@ class WorkerDesk:
             case e.StopOrdered():
                 self._order(self._cluster.state.jobs[decision.job], m.Stop(decision.ticket))
             case e.AttemptLost():
+                self.output.note_end(decision.job, decision.ticket)
                 self._release_holders(self._cluster.state.jobs[decision.job], decision.worker)
             case e.WorkerAdmitted(offer=offer):
                 assert self._greeting

@@ -469,6 +469,7 @@ _APPLY: dict[type, Callable[[Cluster, Any], None]] = {
     e.JobSubmitted: Cluster._submitted,
     e.CancelRequested: Cluster._cancel,
     e.AttemptEnded: Cluster._ended,
+    e.OutputRecorded: Cluster._nothing,
     e.ServiceStarted: Cluster._listening,
     e.BackoffElapsed: Cluster._nothing,
     e.ModelDefined: Cluster._model_defined,

@@ -22,7 +22,7 @@ from moorage_protocol.views import (
     WorkerState,
 )
 from moorage_protocol.wording import ending_text, plural, state_text
-from moorage_protocol.work import KEYED, Outcome, Ref, Work, gang_of
+from moorage_protocol.work import Outcome, Ref, Work, gang_of
 
 _ADVICE = "Lower the needs, add a worker, or submit with wait=True (--wait)."
 _KERNEL_ADVICE = "Change the launch or the kernel, or use a GPU that can run it."
@@ -246,8 +246,6 @@ def explain_job(
             if not outcome.fleet:
                 summary = f"{subject} of the tenant {work.tenant} is refused: {outcome.miss}"
                 reasons, classes = [_QUOTA_ADVICE], ()
-        if work.id.startswith(KEYED):
-            reasons.append("Its key now stands for this refusal, so give the next try another.")
         if (
             info.kind not in ("command", "service", "kernel")
             and not job.text

@@ -26,6 +26,10 @@ CREATE TABLE IF NOT EXISTS output (
     job TEXT NOT NULL, ticket INTEGER NOT NULL, start INTEGER NOT NULL, stream INTEGER NOT NULL,
     data BLOB NOT NULL, PRIMARY KEY (job, ticket, start)
 );
+CREATE TABLE IF NOT EXISTS output_parts (
+    job TEXT NOT NULL, ticket INTEGER NOT NULL, stop INTEGER NOT NULL, digest TEXT NOT NULL,
+    size INTEGER NOT NULL, data BLOB, PRIMARY KEY (job, ticket, stop)
+);
 CREATE TABLE IF NOT EXISTS rank_output (
     job TEXT NOT NULL, ticket INTEGER NOT NULL, rank INTEGER NOT NULL, taken INTEGER NOT NULL,
     open_stream INTEGER NOT NULL, PRIMARY KEY (job, ticket, rank)
@@ -40,6 +44,11 @@ CREATE TABLE IF NOT EXISTS snapshot (
     one INTEGER PRIMARY KEY, hash TEXT NOT NULL, body BLOB NOT NULL
 );
 CREATE TABLE IF NOT EXISTS salts (tenant TEXT PRIMARY KEY, salt BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS job_keys (
+    tenant TEXT NOT NULL, digest TEXT NOT NULL, job TEXT NOT NULL, fingerprint TEXT NOT NULL,
+    PRIMARY KEY (tenant, digest)
+);
+CREATE INDEX IF NOT EXISTS keyed_jobs ON job_keys (job);
 CREATE TABLE IF NOT EXISTS erasures (
     seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, user TEXT NOT NULL, tenant TEXT NOT NULL,
     erased INTEGER
@@ -79,9 +88,13 @@ def tables() -> dict[str, Table]:
     return found
 
 
+def has_table(db: Connection, name: str) -> bool:
+    """A log that is only read may be from before there was such a table."""
+    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchone())
+
+
 def copy_table(name: str, source: Connection, target: Connection) -> None:
-    """Nothing, if the source is from before there was such a table."""
-    if source.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchone():
+    if has_table(source, name):
         columns = tables()[name].columns
         rows = source.execute(f"SELECT {', '.join(columns)} FROM {name}")
         target.executemany(f"INSERT INTO {name} VALUES ({', '.join('?' * len(columns))})", rows)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from moorage.log.archive import Archived
 from moorage.log.connection import Connection
+from moorage.log.database import has_table
 from moorage_protocol.events import ErasureRequested, PayloadsErased
 
 
@@ -19,8 +20,7 @@ class Request(NamedTuple):
 class Erasures:
     def __init__(self, db: Connection) -> None:
         self._db = db
-        # A reader may have a log from before there were erasures.
-        exists = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'erasures'").fetchone()
+        exists = has_table(db, "erasures")
         self._any = bool(exists and db.execute("SELECT 1 FROM erasures LIMIT 1").fetchone())
 
     def note(self, seq: int, fact: ErasureRequested | PayloadsErased) -> None:

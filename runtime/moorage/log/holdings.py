@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from moorage.log.connection import Connection, put_rows
 from moorage.log.pins import is_pinned
@@ -17,6 +17,7 @@ class Holdings:
         self._unwritten: list[object] = []
         self.files = files
         self._released: dict[str, float] = {}
+        self.on_delete: Callable[[str], None] = lambda _: None
 
     @property
     def _db(self) -> Connection:
@@ -89,3 +90,4 @@ class Holdings:
             with contextlib.suppress(OSError):
                 if not self.is_held(digest) and path.stat().st_mtime <= finished:
                     bulk.delete(path)
+                    self.on_delete(digest)

@@ -13,6 +13,7 @@ from moorage.log.connection import Connection
 from moorage.log.erasures import Erasures
 from moorage.log.holdings import Holdings
 from moorage.log.inline import InlinePayloads
+from moorage.log.job_keys import JobKeys
 from moorage.log.output import OutputStore
 from moorage.log.postgres.writer import OldViews, Writer
 from moorage.log.salts import Salts
@@ -71,7 +72,8 @@ class Ledger:
         self.archive = Archive(db)
         self.holdings = Holdings(db, files)
         self.inline = InlinePayloads(db)
-        self.output = OutputStore(db)
+        self.output = OutputStore(db, self.holdings)
+        self.job_keys = JobKeys(db)
         self.shortage = ""
         """Why no new work is taken, while a disk is nearly full."""
         self.on_decision: Callable[[Event], None] = lambda _: None
@@ -161,6 +163,7 @@ class Ledger:
             snapshots.save(self._db, self.head, state)
             self._snapshot_at = state.seq
         self.inline.write()
+        self.output.write()
         self.holdings.write()
         self.archive.write()
         self._db.execute("COMMIT")

@@ -1,11 +1,11 @@
+import concurrent.futures as cf
 import os
 import sys
 
 import pytest
 
 import moorage
-from moorage_protocol import limits
-from tests.processes import is_gone
+from tests.processes import is_gone, logged
 
 
 def test_a_command_runs_here_with_the_workers_python(client):
@@ -48,10 +48,26 @@ def test_a_cancelled_command_gets_sigterm_first(client):
     assert job.logs() == "up\nsaved\n"
 
 
-def test_excess_output_loses_its_middle(client):
-    job = client.run(["sh", "-c", "echo first; head -c 60000000 /dev/zero; echo last"])
-    assert job.result() == 0
-    text = job.logs()
-    assert (text[:6], text[-5:]) == ("first\n", "last\n")
-    assert "bytes of output were dropped" in text
-    assert 0 < len(text) - limits.OUTPUT_HEAD - limits.OUTPUT_TAIL < limits.MIB
+def test_variables_before_the_program_are_set(client):
+    job = client.options(env={"A": "0"}).run(["A=1", "B=x=y z", "sh", "-c", "echo $A $B $0", "C=3"])
+    assert ("".join(job.logs(follow=True)), job.name) == ("1 x=y z C=3\n", "sh")
+    for command in (["A=1"], ["TOKEN=hidden python train.py"], ["CUDA_VISIBLE_DEVICES=1", "true"]):
+        with pytest.raises(moorage.InvalidValue, match=r"only sets variables|the worker sets"):
+            client.run(command)
+
+
+def test_nothing_typed_reaches_the_log_but_a_programs_name(client, tmp_path):
+    (tmp_path / "train.py").touch()
+    names = {
+        ("HF_TOKEN=hf_MADEUP", "python", "train.py", "--token", "MADEUP"): "python train.py",
+        ("python train.py --token MADEUP",): "command",
+        ("curl https://example.org/MADEUP",): "command",
+        ("--token=a/MADEUP",): "command",
+        ("echo", "https://example.org/MADEUP.sh"): "echo",
+        ("python", "--key=MADEUP.py"): "python",
+        ("/bin/true", "MADEUP.py"): "true",
+    }
+    jobs = [client.options(cwd=tmp_path).run(command) for command in names]
+    cf.wait(jobs)
+    assert [job.info().name for job in jobs] == list(names.values())
+    assert "MADEUP" not in repr(logged(client.dir))

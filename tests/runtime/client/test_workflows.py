@@ -10,7 +10,7 @@ import pytest
 
 import moorage
 from moorage_protocol import limits
-from tests.processes import held_until, until
+from tests.processes import held_until, stored_files, until
 
 
 @pytest.mark.parametrize("size", [10, 100_000])
@@ -39,10 +39,10 @@ def test_an_object_is_stored_once_and_no_job_can_change_it(client):
         total, array[:] = array.sum(), 0
         return total
 
-    before = set((client.dir / "payloads").iterdir())
+    before = stored_files(client.dir)
     ref = client.put(np.ones(1_000_000))
     assert list(client.map(spoil, [ref] * 10)) == [1_000_000] * 10
-    assert len(set((client.dir / "payloads").iterdir()) - before) == 1
+    assert len(stored_files(client.dir) - before) == 1
     assert client.submit(len, client.put("small")).result() == 5
 
 
@@ -64,15 +64,15 @@ def test_code_travels_without_what_git_ignores_and_an_edit_reaches_the_next_job(
     def look():
         import shipped
 
-        return shipped.VALUE, sorted(set(os.listdir(shipped.__path__[0])) - {"__pycache__"})
+        return shipped.VALUE, shipped.__path__[0]
 
     with pytest.raises(ModuleNotFoundError):
         client.submit(look).result()
     sending = client.options(code=[package])
-    assert sending.submit(look).result() == (
-        1,
-        [".gitignore", "__init__.py", "__main__.py", "keep.bin"],
-    )
+    assert sending.submit(look).result() == (1, str(package))
+    listing = sending.run(["sh", "-c", "cd $MOORAGE_CODE/shipped && ls -A | grep -v __pycache__"])
+    shipped = {".gitignore", "__init__.py", "__main__.py", "keep.bin"}
+    assert set("".join(listing.logs(follow=True)).split()) == shipped
     (package / "__init__.py").write_text("VALUE = 2\n")
     assert sending.submit(look).result()[0] == 2
 

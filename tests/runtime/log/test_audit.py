@@ -7,14 +7,14 @@ import pytest
 import moorage
 from moorage.audit import verify
 from moorage_protocol import events as e
-from tests.processes import cli, logged
+from tests.processes import cli, logged, stored_files
 from tests.runtime.log.forgery import batches, rewrite, run
 
 
 def test_an_untouched_log_verifies(db, tmp_path):
     done = cli("audit", "verify", "--json", "--dir", tmp_path)
     found = json.loads(done.stdout)
-    assert (done.returncode, found["jobs"], found["payloads"]) == (0, 8, 16)
+    assert (done.returncode, found["jobs"], found["payloads"]) == (0, 8, 17)
     assert found["decisions"] == len(logged(tmp_path, e.Decision))
 
 
@@ -57,7 +57,7 @@ def test_damage_beside_the_log_shows(db, tmp_path, statement, problem):
 
 
 def test_a_changed_payload_file_shows(db, tmp_path):
-    (path,) = (tmp_path / "payloads").iterdir()
+    (path,) = stored_files(tmp_path)
     path.chmod(0o600)
     path.write_bytes(b"other")
     assert path.name in verify(tmp_path).problem

@@ -68,7 +68,7 @@ def test_erased_jobs_are_gone_for_good(tmp_path, server, store):
         for job in (*jobs, *others, inherited, client.job(session.id)):
             job.exception()
         assert {"private.py", *(() if store else ["log.sqlite-wal"])} <= holding(dir)
-        assert rows_holding(dir) == {"payloads", "holds", "output"}
+        assert rows_holding(dir) == {"payloads", "holds", "output_parts"}
 
         done = run("erase", "--json", "--dir", dir, session.id, *(job.id for job in jobs))
         assert json.loads(done.stdout)["jobs"] == 7
@@ -126,9 +126,10 @@ class Coordinator:
             for n in range(jobs):
                 tenant, text = sizes.choice([("gone", SECRET), ("stays", "another-marker")])
                 ref, data = self.files.store([text.encode() * sizes.choice([1, 9, 40, 400])])
-                ledger.output.add(f"{n:05}", Chunk(1, 0, 1, text.encode() * sizes.randint(1, 99)))
+                ledger.output.add(f"{n:05}", Chunk(n, 0, 1, text.encode() * sizes.randint(1, 99)))
                 work = Work(f"{n:05}", tenant, "user", "f", "f", ref, needs)
                 ledger.record(e.JobSubmitted(work), data)
+                ledger.record(ledger.output.close(work.id, n))
 
     def ask(self):
         with self.turn():

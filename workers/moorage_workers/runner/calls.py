@@ -9,7 +9,7 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from types import CoroutineType
+from types import CoroutineType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from moorage_protocol import codec, payloads
@@ -19,13 +19,16 @@ from moorage_protocol.launch import REUSABLE
 from moorage_protocol.limits import MIB
 from moorage_protocol.messages import Replay
 from moorage_protocol.payloads import Part, error_text
+from moorage_protocol.record import Record
 from moorage_protocol.work import Ending, Ref, Status
 from moorage_workers.backends.hygiene import DeviceHygiene
-from moorage_workers.pipe import Result, Run, Seat, Setup
+from moorage_workers.pipe import Imported, Result, Run, Seat, Setup
 from moorage_workers.runner.files import RunnerFiles
 from moorage_workers.runner.halt import Halt
 from moorage_workers.runner.residents import Residents
-from moorage_workers.runner.surroundings import Surroundings
+from moorage_workers.runner.reuse import Reuse
+from moorage_workers.runner.script import Script
+from moorage_workers.runner.surroundings import Outdated
 
 if TYPE_CHECKING:
     from moorage_workers.runner.kernels import Launcher
@@ -35,13 +38,17 @@ _SPARE = 8 * MIB
 
 
 class Caller:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, tell: Callable[[Record], None]) -> None:
         self._setup = setup
         self.files = RunnerFiles(setup.folders)
         self._seat = setup.seat or Seat(0, 1, 0)
         self._device = DeviceHygiene(self._seat.device) if setup.gpu else None
-        self._residents = Residents(self._device)
-        self._surroundings = Surroundings(self._forget)
+        self._reuse = Reuse(setup.located, lambda modules: tell(Imported(tuple(modules))))
+        self._residents = Residents(self._device, self._reuse)
+        self._surroundings = self._reuse.surroundings
+        self._own_main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        sys.modules["__mp_main__"] = sys.modules["__main__"]
+        self._script = Script(sys.modules["__main__"])
         self._reused = functools.lru_cache(maxsize=64)(pickle.loads)
         self._context = functools.lru_cache(maxsize=1)(self._describe)
         self._operations: object = None
@@ -49,11 +56,6 @@ class Caller:
         Current.launch = self._launch
         self._pid = os.getpid()
         self._checked: set[str] = set()
-
-    def _forget(self) -> None:
-        """What was made from modules that have since been edited."""
-        self._residents.clear()
-        self._reused.cache_clear()
 
     def set_context(self, job: str, attempt: int) -> None:
         Current.context = functools.partial(self._context, job, attempt)
@@ -91,17 +93,20 @@ class Caller:
         return self._launcher.launch(*order)
 
     def call(self, run: Run) -> Result:
-        """Run a function job."""
+        """Run a function job. Raises `Outdated`."""
         if self._setup.seat:  # Its variables and its process group suit no other job.
             result = self.perform(run, lambda: self._as_rank(run))
             return Result(result.ending, result.data, spent=True)
         result = self.perform(run, lambda: self.invoke(*self.load(run, run)))
-        spent, residents = result.spent, self._residents
+        residents, launch = self._residents, self._surroundings.launch
+        self._script.clear()
+        sizes = residents.sizes()
+        is_fit = self._reuse.after_job(residents.processes() if sizes else (), bool(sizes))
+        spent = result.spent or not is_fit or not (launch and launch.is_shared)
         if self._device and not spent:
             # Pools round up and fragment, so resident objects hold somewhat more than their size.
             spent = self._device.release(residents.size, _SPARE) > 1.25 * residents.size + _LEAK
-        self._surroundings.leave()
-        kept = residents.sizes() + (self._launcher.residents() if self._launcher else ())
+        kept = sizes + (self._launcher.residents() if self._launcher else ())
         return Result(result.ending, result.data, kept, spent) if kept or spent else result
 
     def _as_rank(self, run: Run) -> Any:
@@ -142,6 +147,8 @@ class Caller:
                 raise
         except Halt as halt:
             return halt.status, [error_text(f"on {self._setup.host}: {halt.text}")], 0
+        except Outdated:
+            raise
         except SystemExit as stop:
             if stop.code is None or isinstance(stop.code, int):
                 return "exited", [], (stop.code or 0) % 256
@@ -198,7 +205,7 @@ class Caller:
         try:
             unpickle = self._reused if reusable == REUSABLE else pickle.loads
             function = unpickle(bytes(pickled))
-            self._surroundings.pose_as_script(function)
+            self._script.function = function
             return function, *codec.loads(arguments)
         except ImportError as error:
             raise Halt(

@@ -5,11 +5,16 @@ import faulthandler
 import os
 import signal
 
-_PR_SET_PDEATHSIG = 1
+_SET_PDEATHSIG = 1
+SET_CHILD_SUBREAPER = 36
+
+
+def prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
 def tie_to(worker: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    prctl(_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != worker:
         os._exit(0)
     faulthandler.enable()

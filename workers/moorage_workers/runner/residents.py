@@ -4,21 +4,29 @@ import gc
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from moorage_protocol.errors import InvalidValue
 from moorage_workers.backends.hygiene import DeviceHygiene
+from moorage_workers.runner.reuse import Belongings, Reuse
 
 
 def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
 
 
+class _Entry(NamedTuple):
+    value: Any
+    size: int
+    belongings: Belongings
+
+
 class Residents:
-    def __init__(self, device: DeviceHygiene | None) -> None:
-        self._device = device
-        self._objects: dict[str, tuple[Any, int]] = {}
+    def __init__(self, device: DeviceHygiene | None, reuse: Reuse) -> None:
+        self._device, self._reuse = device, reuse
+        self._objects: dict[str, _Entry] = {}
         self._in_use: set[str] = set()
+        self._taken: set[str] = set()
         self._budget = 0
         self._lock = threading.RLock()
         self.size = 0
@@ -26,32 +34,36 @@ class Residents:
     def sizes(self) -> tuple[tuple[str, int], ...]:
         if not self._objects:
             return ()
-        return tuple(sorted((key, size) for key, (_, size) in self._objects.items()))
+        return tuple(sorted((key, entry.size) for key, entry in self._objects.items()))
 
-    def clear(self) -> None:
-        self._objects.clear()
-        self.size = 0
+    def processes(self) -> list[int]:
+        return [pid for entry in self._objects.values() for pid in entry.belongings.processes]
 
     def begin(self, budget: int, wanted: str) -> None:
         """Make room for a job. What that job asks for is not evicted while it runs."""
         self._budget, self._in_use = budget, {wanted}
+        self._taken.clear()
         self._trim()
 
     def get(self, key: str, loader: Callable[[], Any]) -> Any:
         if not isinstance(key, str) or not key.isprintable() or not 0 < len(key) <= 256:
             raise InvalidValue(f"a resident's key must be a short line of text, not {key!r}")
         with self._lock:
+            entry = self._objects.pop(key, None)
+            if entry and key not in self._taken:
+                self._reuse.use_resident(entry.belongings)
             self._in_use.add(key)
-            entry = self._objects.pop(key, None) or self._load(loader)
+            entry = entry or self._load(loader)
+            self._taken.add(key)
             self._objects[key] = entry
             self._trim()
-            return entry[0]
+            return entry.value
 
-    def _load(self, loader: Callable[[], Any]) -> tuple[Any, int]:
+    def _load(self, loader: Callable[[], Any]) -> _Entry:
         while True:
             before = self._unaccounted()
             try:
-                value = loader()
+                value, belongings = self._reuse.load_resident(loader)
             except Exception as error:
                 if not _is_out_of_memory(error) or not self._evict():
                     raise
@@ -60,7 +72,7 @@ class Residents:
                 if not self._device:  # Pages that nothing has touched yet do not show.
                     size = max(size, int(getattr(value, "nbytes", 0) or sys.getsizeof(value)))
                 self.size += size
-                return value, size
+                return _Entry(value, size, belongings)
             self._collect()
 
     def _unaccounted(self) -> int:
@@ -78,7 +90,7 @@ class Residents:
     def _evict(self) -> bool:
         for key in self._objects:
             if key not in self._in_use:
-                self.size -= self._objects.pop(key)[1]
+                self.size -= self._objects.pop(key).size
                 return True
         return False
 

@@ -1,18 +1,23 @@
-"""A job's directory and import path, and keeping the user's own modules current."""
+"""A job's directory, import path and pinned code."""
 
 import contextlib
-import importlib
+import filecmp
+import importlib.util
 import os
 import sys
 import time
 from collections.abc import Callable
-from types import ModuleType
-from typing import Any
+from contextlib import AbstractContextManager
 
-from moorage_protocol import codec
 from moorage_protocol.errors import Error
 from moorage_protocol.launch import Launch, decode_launch
+from moorage_workers.pinning import imports
+from moorage_workers.pinning.places import Places
 from moorage_workers.pipe import Run
+
+
+class Outdated(BaseException):
+    """A module that this process has imported is not as the job needs it."""
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
@@ -23,46 +28,46 @@ def _stamp(path: str) -> tuple[int, int] | None:
     return status.st_ctime_ns, status.st_size
 
 
-class Surroundings:
-    """All jobs of one runner have the same launch, so it is read once."""
+def is_installed(path: str) -> bool:
+    return "-packages/" in path or path.startswith((os.path.dirname(os.__file__), "<frozen"))
 
-    def __init__(self, on_reload: Callable[[], None]) -> None:
-        self._on_reload = on_reload
-        self._launch: Launch | None = None
+
+class Surroundings:
+    """All jobs of one runner have the same launch, so it is read once. Their code may differ."""
+
+    def __init__(
+        self, located: tuple[bytes, ...], keeping: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        """What is changed within `keeping` stays for later jobs."""
+        self._located, self._keeping = located, keeping
+        self.launch: Launch | None = None
+        self.directory = b""
+        self._fallback = b"/"
+        with contextlib.suppress(OSError):
+            self._fallback = os.getcwdb()
+        self._snapshot = b""
         self._roots: tuple[str, ...] = ()
-        self._sources: dict[str, tuple[str, tuple[int, int] | None]] = {}
+        self._live: dict[str, tuple[int, int] | None] = {}
+        """The user's modules that were imported without being pinned."""
         self._seen = set(sys.modules)
         self._looked = 0.0
         self._entered = 0
-        self._script: dict[str, Any] = {}
-        main = ModuleType("__main__")
-        main.__getattr__ = self._script_name  # type: ignore[method-assign]
-        self._own_main, sys.modules["__main__"] = sys.modules["__main__"], main
-
-    def pose_as_script(self, function: object) -> None:
-        """Let `pickle` and `multiprocessing` find the script's names, which came by value."""
-        self._script = getattr(function, "__globals__", {})
-
-    def _script_name(self, name: str) -> Any:
-        if not name.startswith("__"):
-            if name in self._script:
-                return self._script[name]
-            for kind in codec.rebuilt_classes:
-                if kind.__qualname__ == name:
-                    return kind
-        raise AttributeError(name)
 
     def enter(self, launch_bytes: memoryview, run: Run) -> None:
-        launch = self._launch or self._adopt(decode_launch(launch_bytes), run.snapshot)
+        launch = self.launch or self._adopt(decode_launch(launch_bytes), run.snapshot)
+        if run.snapshot != self._snapshot:
+            self._pin(Places(launch, run.snapshot, self._located))
+        if self._live and run.arrived > self._looked:
+            self._looked = time.monotonic()
+            if changed := [path for path, stamp in self._live.items() if _stamp(path) != stamp]:
+                _drop_bytecode(changed)
+                raise Outdated
         try:
-            os.chdir(launch.cwd)
+            os.chdir(self.directory)
         except OSError as error:
             if launch.cwd_required:
                 raise Error(f"cannot enter {os.fsdecode(launch.cwd)}: {error.strerror}") from None
-        if run.arrived > self._looked:
-            self._looked = time.monotonic()
-            if any(_stamp(path) != stamp for path, stamp in self._sources.values()):
-                self._forget()
+            os.chdir(self._fallback)
         self._entered = time.time_ns()
 
     def _adopt(self, launch: Launch, snapshot: bytes) -> Launch:
@@ -71,12 +76,24 @@ class Surroundings:
                 "the function comes from Python {}.{}, but ".format(*launch.python_version)
                 + "{} is Python {}.{}".format(sys.executable, *sys.version_info)
             )
-        shipped = [os.fsdecode(os.path.join(snapshot, path)) for path in launch.snapshot_path]
-        local = [os.fsdecode(path) for path in launch.path]
-        sys.path[:] = dict.fromkeys([*shipped, *local, *sys.path])
-        self._roots = tuple(os.path.join(path, "") for path in local)
-        self._launch = launch
+        path = [*map(os.fsdecode, Places(launch, snapshot, self._located).import_path)]
+        with self._keeping():
+            sys.path[:] = dict.fromkeys([*path, *sys.path])
+        self._roots = tuple(os.path.join(folder, "") for folder in path)
+        self.launch, self.directory = launch, launch.cwd
         return launch
+
+    def _pin(self, places: Places) -> None:
+        old, new = os.fsdecode(self._snapshot), os.fsdecode(places.snapshot)
+        try:
+            if not all(filecmp.cmp(old + name, new + name, False) for name in imports.used):
+                raise Outdated
+        except OSError:
+            raise Outdated from None
+        imports.pin(places.pinned)
+        with self._keeping():
+            os.environb.update(places.variables(os.environb, places.shipped_path))
+        self._snapshot = places.snapshot
 
     def leave(self) -> None:
         """Note the user's modules that the job imported."""
@@ -87,24 +104,20 @@ class Surroundings:
             # Asking a lazy module for an attribute would load it.
             with contextlib.suppress(AttributeError):
                 path = object.__getattribute__(modules[name], "__dict__").get("__file__")
-                if isinstance(path, str) and self._is_users(name, path):
+                if isinstance(path, str) and self._is_live(name, path):
                     stamp = _stamp(path)
                     # One that changed while the job ran may have been read before that.
-                    fresh = stamp and stamp[0] < self._entered
-                    self._sources[name] = path, stamp if fresh else (0, 0)
+                    self._live[path] = stamp if stamp and stamp[0] < self._entered else (0, 0)
         self._seen = set(modules)
 
-    def _is_users(self, name: str, path: str) -> bool:
+    def _is_live(self, name: str, path: str) -> bool:
         ours = name.partition(".")[0] in ("moorage", "moorage_protocol", "moorage_workers")
-        installed = "-packages/" in path or path.startswith(os.path.dirname(os.__file__))
-        return path.endswith(".py") and path.startswith(self._roots) and not (ours or installed)
+        is_users = path.endswith(".py") and path.startswith(self._roots) and not is_installed(path)
+        return is_users and not ours and not imports.stored_file(path)
 
-    def _forget(self) -> None:
-        for name in self._sources:
-            # Bytecode is matched by whole seconds and size, which a quick edit can leave alike.
-            with contextlib.suppress(OSError, AttributeError, TypeError, KeyError):
-                os.unlink(sys.modules.pop(name).__cached__)
-        self._seen.difference_update(self._sources)
-        self._sources.clear()
-        importlib.invalidate_caches()
-        self._on_reload()
+
+def _drop_bytecode(paths: list[str]) -> None:
+    """It is matched by whole seconds and size, which a quick edit can leave alike."""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            os.unlink(importlib.util.cache_from_source(path))

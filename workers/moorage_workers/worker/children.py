@@ -14,10 +14,13 @@ import trio
 
 from moorage_protocol.link import Link
 from moorage_workers import family
+from moorage_workers.runner.lifeline import SET_CHILD_SUBREAPER, prctl
 from moorage_workers.worker.account import Account, Demoted
 from moorage_workers.worker.inheritance import inherited
 
 Stream = Literal[1, 2]
+Fork = Callable[[str, Sequence[int]], int | None]
+"""Is given a mark, and stdout, stderr and the other descriptors. Returns the pid of a child."""
 
 # A shell costs far less memory than an interpreter while it waits for the worker to die.
 _GUARD = 'while read -r line; do pids=$line; done; exec "$0" -I -S "$1" "$2" $pids'
@@ -47,6 +50,7 @@ class Children:
         self.pids: set[int] = set()
         self._mark = mark
         self._count = 0
+        prctl(SET_CHILD_SUBREAPER, 1)
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, sys.executable, family.__file__, mark],
             stdin=subprocess.PIPE,
@@ -56,8 +60,23 @@ class Children:
         )
 
     def next_mark(self) -> str:
+        """All are equally long, since a forked runner writes its own over its template's."""
         self._count += 1
-        return f"{self._mark}.{self._count}."
+        return f"{self._mark}.{self._count:012}."
+
+    def reap_orphans(self) -> None:
+        """Forked runners are handed to this process as orphans, and so is all that jobs abandon."""
+        while True:
+            try:
+                ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            except ChildProcessError:
+                return
+            if not ended or ended.si_pid in self.pids:
+                return
+            if ended.si_pid == self._guard.pid:
+                self._guard.wait()
+            else:
+                os.waitpid(ended.si_pid, 0)
 
     def tell_guard(self) -> None:
         assert self._guard.stdin
@@ -79,38 +98,39 @@ class Child:
         folders: Sequence[bytes] = (),
         pass_fds: Sequence[int] = (),
         trusted: bool = False,
+        fork: Fork | None = None,
     ) -> None:
         """`on_exit` is called once it and all that it started are gone, and its output is read.
 
         It starts in the first of `folders`. Unless it is `trusted` it runs as the jobs' user, if
         they have one. Then it takes the first folder that is open to that user, and what keeps it
-        from starting is not raised, but ends up in `problem`.
+        from starting is not raised, but ends up in `problem`. If `fork` gives a process, that
+        stands in for the one that `argv` would start.
         """
         self._children, self._on_output, self._on_exit = children, on_output, on_exit
         self._mark = children.next_mark()
         self._oom_kills = _oom_kills()
         self.problem = ""
         self._demoted: Demoted | None = None
-        mark = {family.MARK.encode(): self._mark.encode()}
-        with contextlib.ExitStack() as undo:
-            if children.account and not trusted:
-                self._demoted = demoted = Demoted(children.account, argv, env | mark, folders)
-                undo.callback(demoted.finish, None)
-                argv, env, folders = demoted.argv, inherited(by_another_user=True), ()
-                pass_fds = *pass_fds, demoted.descriptor
-            # From this thread, because a runner asks to be killed when its parent *thread* ends.
-            self._process = subprocess.Popen(
-                argv,
-                env=env | mark,
-                cwd=folders[0] if folders else None,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                pass_fds=pass_fds,
-                start_new_session=True,
-            )
-            undo.pop_all()
-        self.pid = self._process.pid
+        self._process: subprocess.Popen[bytes] | None = None
+        self.returncode = 0
+        self._is_reaped = False
+        (out, their_out), (err, their_err) = os.pipe(), os.pipe()
+        self._pipes = {1: out, 2: err}
+        try:
+            if fork and (account := children.account):  # Or the job could not open /dev/stdout.
+                for pipe in (their_out, their_err):
+                    os.fchown(pipe, account.uid, account.gid)
+            self.pid = (
+                fork and fork(self._mark, (their_out, their_err, *pass_fds))
+            ) or self._start(argv, env, folders, (their_out, their_err, *pass_fds), trusted)
+        except BaseException:
+            os.close(out)
+            os.close(err)
+            raise
+        finally:
+            os.close(their_out)
+            os.close(their_err)
         self._kill_at: float | None = None
         self._exited = trio.Event()
         children.pids.add(self.pid)
@@ -118,17 +138,39 @@ class Child:
         # When memory runs out, the kernel should take a job, not the worker or the coordinator.
         with contextlib.suppress(OSError), open(f"/proc/{self.pid}/oom_score_adj", "w") as file:
             file.write("1000")
-        assert self._process.stdout
-        assert self._process.stderr
-        self._pipes = {1: self._process.stdout, 2: self._process.stderr}
         for pipe in self._pipes.values():
-            os.set_blocking(pipe.fileno(), False)
-            children.link.watch(pipe.fileno(), self.read_output)
+            os.set_blocking(pipe, False)
+            children.link.watch(pipe, self.read_output)
         children.nursery.start_soon(self._attend)
 
-    @property
-    def returncode(self) -> int:
-        return self._process.returncode
+    def _start(
+        self,
+        argv: Sequence[bytes | str],
+        env: dict[bytes, bytes],
+        folders: Sequence[bytes],
+        descriptors: Sequence[int],
+        trusted: bool,
+    ) -> int:
+        mark, (out, err, *pass_fds) = {family.MARK.encode(): self._mark.encode()}, descriptors
+        with contextlib.ExitStack() as undo:
+            if (account := self._children.account) and not trusted:
+                self._demoted = demoted = Demoted(account, argv, env | mark, folders)
+                undo.callback(demoted.finish, None)
+                argv, env, folders = demoted.argv, inherited(by_another_user=True), ()
+                pass_fds.append(demoted.descriptor)
+            # From this thread, because a runner asks to be killed when its parent *thread* ends.
+            self._process = subprocess.Popen(
+                argv,
+                env=env | mark,
+                cwd=folders[0] if folders else None,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                pass_fds=pass_fds,
+                start_new_session=True,
+            )
+            undo.pop_all()
+        return self._process.pid
 
     @property
     def cause(self) -> str:
@@ -148,7 +190,7 @@ class Child:
         for stream in (1, 2):
             if pipe := self._pipes.get(stream):
                 try:
-                    size = os.readv(pipe.fileno(), [_buffer])
+                    size = os.readv(pipe, [_buffer])
                 except BlockingIOError:
                     continue
                 if size:
@@ -158,8 +200,8 @@ class Child:
 
     def _close(self, stream: int) -> None:
         pipe = self._pipes.pop(stream)
-        self._children.link.unwatch(pipe.fileno())
-        pipe.close()
+        self._children.link.unwatch(pipe)
+        os.close(pipe)
 
     def stop(self, gently: bool = True) -> None:
         """SIGTERM to all its processes, and SIGKILL after the grace period."""
@@ -173,7 +215,7 @@ class Child:
             pids = await trio.to_thread.run_sync(
                 family.members, self._mark, {self.pid}, limiter=threads
             )
-            if self._process.returncode is None:
+            if not self._is_reaped:
                 family.send(pids, number)
             with trio.move_on_after(max(kill_at - time.monotonic(), 0)):
                 await self._exited.wait()
@@ -194,7 +236,12 @@ class Child:
         )
         children.pids.remove(pid)
         children.tell_guard()
-        self._process.wait()
+        self._is_reaped = True
+        if self._process:
+            self.returncode = self._process.wait()
+        else:
+            self.returncode = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])  # noqa: ASYNC222
+        children.reap_orphans()
         if self._demoted:
             self.problem = self._demoted.finish(self.returncode)
         self.read_output()

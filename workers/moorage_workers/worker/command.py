@@ -1,5 +1,6 @@
 """An attempt at a command."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from moorage_protocol.work import Ending
 from moorage_workers.worker import ranks
 from moorage_workers.worker.attempt import Attempt, Site
 from moorage_workers.worker.children import Child
+from moorage_workers.worker.workspace import Workspace
 
 
 class Command:
@@ -22,31 +24,34 @@ class Command:
         port = ranks.free_port(dispatch.port) if dispatch.work.service else 0
         if port:
             env[b"MOORAGE_PORT"] = b"%d" % port
-        argv, folders = list(launch.argv), [launch.cwd]
-        if snapshot := attempt.snapshot:
-            for index in launch.snapshot_args:
-                argv[index] = os.path.join(snapshot, argv[index])
-            shipped = [os.path.join(snapshot, path) for path in launch.snapshot_path]
-            paths = [*shipped, *launch.path, env.get(b"PYTHONPATH", b"")]
-            env[b"PYTHONPATH"] = b":".join(filter(None, paths))
-            env[b"MOORAGE_CODE"] = snapshot
-            if not launch.cwd_required:
-                folders += shipped[:1]
-        if not (found := list(filter(os.path.isdir, folders))):
-            missing = os.fsdecode(folders[-1])
-            raise OSError(f"the directory {missing} does not exist. Set cwd (--cwd).")
-        env[b"PWD"] = found[0]
-        if dispatch.rank:
-            env = ranks.join(site, attempt, env).env
-        ticket = dispatch.ticket
-        self.child = Child(
-            site.children,
-            argv,
-            env,
-            lambda stream, data: site.uplink.output(ticket, stream, data),
-            self._exited,
-            found,
-        )
+        self._workspace = workspace = Workspace(site, attempt, launch)
+        folders, places = [launch.cwd], workspace.places
+        if attempt.snapshot:
+            env |= places.variables(env, places.import_path)
+        if launch.snapshot_path:
+            env[b"MOORAGE_CODE"] = attempt.snapshot
+            if not launch.cwd_required:  # It starts among its files, wherever those are.
+                folders = [places.of_path(launch.cwd), places.shipped_path[0]]
+                if workspace.private and folders[1] == attempt.snapshot:
+                    folders[1] = workspace.private
+        with contextlib.ExitStack() as undo:
+            undo.callback(workspace.close)
+            if not (found := list(filter(os.path.isdir, folders))):
+                missing = os.fsdecode(launch.cwd)
+                raise OSError(f"the directory {missing} does not exist. Set cwd (--cwd).")
+            env[b"PWD"] = found[0]
+            if dispatch.rank:
+                env = ranks.join(site, attempt, env).env
+            ticket = dispatch.ticket
+            self.child = Child(
+                site.children,
+                workspace.argv(found[0]),
+                env,
+                lambda stream, data: site.uplink.output(ticket, stream, data),
+                self._exited,
+                found,
+            )
+            undo.pop_all()
         attempt.started = time.monotonic()
         if port:
             site.uplink.listening(ticket, port)
@@ -54,6 +59,9 @@ class Command:
     def _exited(self) -> None:
         attempt, code = self._attempt, self.child.returncode
         data = None
+        if folder := self._workspace.close():
+            note = f"[moorage: {self._site.host} lacks the project, so the job wrote to {folder}]\n"
+            self._site.uplink.output(attempt.dispatch.ticket, 2, os.fsencode(note))
         if attempt.stopping:
             ending = attempt.cut_short()
         elif self.child.problem:

@@ -26,7 +26,7 @@ from moorage_protocol.events import Offer
 from moorage_protocol.home import Home, lock_owner, take_lock
 from moorage_protocol.host import host_resources
 from moorage_protocol.ids import new_id
-from moorage_protocol.limits import LAST_CHECKPOINT
+from moorage_protocol.limits import LAST_CHECKPOINT, PROTOCOL
 from moorage_protocol.link import Link, until_told_to_stop
 from moorage_protocol.place import Place
 from moorage_protocol.processes import WorkerPlan
@@ -106,6 +106,7 @@ class _Worker:
             plan.labels,
             *host_resources(),
             proof.targets,
+            protocol=PROTOCOL,
         )
         host, incarnation = socket.gethostname(), new_id()
         self._offer = Offer(
@@ -120,7 +121,7 @@ class _Worker:
             gpu=plan.gpu,
             gpu_memory=self._total if plan.gpu and (plan.memory_limit or plan.parts > 1) else 0,
         )
-        self._uplink = Uplink(self._offer, self._report)
+        self._uplink = Uplink(self._offer, self._report, plan.output_limit, home.spill)
         self._link = Link()
         self._pulse = Pulse(home, f"worker-{self._offer.name}")
         self._courier: Courier | None = None
@@ -212,7 +213,8 @@ class _Worker:
             uplink.memory(m.Memory(station.pool.available, station.pool.residents()))
             if self._leaving and station.is_empty:
                 uploads_until = min(uploads_until, now + LAST_CHECKPOINT)
-                if not (courier and courier.uploads) or now > uploads_until:
+                is_sending = uplink.has_output and uplink.dialer.is_open
+                if not (is_sending or (courier and courier.uploads)) or now > uploads_until:
                     give_up_at = min(give_up_at, now + _FAREWELL)
                 if not said_goodbye and not uplink.held:
                     said_goodbye = True
@@ -235,6 +237,7 @@ class _Worker:
 
     def _review(self, station: Station, children: Children, now: float) -> None:
         station.tidy(now)
+        children.reap_orphans()
         if self._courier:
             self._courier.tidy()
         if self._place.key and self._is_joined != self._uplink.dialer.is_open:

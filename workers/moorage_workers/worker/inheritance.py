@@ -4,7 +4,7 @@ import os
 import re
 
 _WITHHELD = re.compile(
-    rb"MOORAGE_KEY|MOORAGE_STORE|PGPASSWORD|NOTIFY_SOCKET|WATCHDOG_.*|CREDENTIALS_DIRECTORY"
+    rb"MOORAGE_(KEY|STORE|PINNED)|PGPASSWORD|NOTIFY_SOCKET|WATCHDOG_.*|CREDENTIALS_DIRECTORY"
 )
 """These lead to the worker's secrets, or would let a job speak to systemd in its name."""
 _PERSONAL = re.compile(rb"XDG_\w+_HOME|XDG_RUNTIME_DIR|MOORAGE_(CONFIG|RUN_AS)|SSH_AUTH_SOCK|MAIL")

@@ -10,11 +10,22 @@ from moorage_protocol.work import Ending, Resident
 from moorage_workers.worker import ranks
 from moorage_workers.worker.attempt import Attempt, Site
 from moorage_workers.worker.runner import RETIRED, Runner, key_of
+from moorage_workers.worker.templates import Templates
 from moorage_workers.worker.text_runner import TextRunner
 
 _WARM_FOR = 30.0
 """Of the idle runners that hold nothing resident, only the latest outlasts this many seconds."""
 _MOST_SPARE = 3
+
+
+def _may_take_over(attempt: Attempt, runner: Runner) -> bool:
+    """A resident object also serves its user's later clients, if their jobs name it."""
+    tenant, encoded, with_device = key_of(attempt)
+    if runner.key is RETIRED or (tenant, with_device) != (runner.key[0], runner.key[2]):
+        return False
+    launch, own = decode_launch(encoded), runner.launch
+    alike = msgspec.structs.replace(launch, client=own.client, sets_variables=own.sets_variables)
+    return launch.is_shared and alike == own and attempt.dispatch.work.submitter == runner.user
 
 
 class Pool:
@@ -31,14 +42,13 @@ class Pool:
         """The memory that the running jobs have reserved."""
         self.runners: list[Runner] = []
         self.engines: list[TextRunner] = []
-        self.spawn(None, with_device=True)
+        self.templates = Templates(site)
 
     def residents(self) -> tuple[Resident, ...]:
         found = [
-            Resident(runner.key[0], key, size if runner.with_device else 0)
+            Resident(runner.tenant, key, size if runner.with_device else 0)
             for runner in self.runners
             for key, size in runner.residents
-            if runner.key
         ]
         found += (engine.resident for engine in self.engines if not engine.ending)
         return tuple(sorted(found, key=msgspec.structs.astuple))
@@ -46,28 +56,21 @@ class Pool:
     def idle_for(self, attempt: Attempt) -> Runner | None:
         """The latest that can take it, of those with its resident object if there are any."""
         key, resident = key_of(attempt), attempt.dispatch.work.resident
-        idle = [runner for runner in self._idle() if runner.key == key]
-        warm = [runner for runner in idle if resident in dict(runner.residents)]
-        return (warm or idle)[-1] if idle else None
+        idle = [runner for runner in self._idle() if runner.has_code_of(attempt)]
+        own = [runner for runner in idle if runner.key == key]
+        warm = [r for r in idle if resident in dict(r.residents) and _may_take_over(attempt, r)]
+        return ([r for r in warm if r in own] or warm or own)[-1] if warm or own else None
 
-    def spawn(self, attempt: Attempt | None, with_device: bool) -> Runner:
-        launch = decode_launch(attempt.launch) if attempt else None
-        if launch and with_device and not launch.env and not launch.python:
-            for runner in self._idle():
-                if runner.key is None:
-                    return runner
+    def spawn(self, attempt: Attempt) -> Runner:
         for runner in self._spare()[:-_MOST_SPARE]:
             runner.end(gently=False)
-        runner = Runner(self._site, launch, with_device, self._on_end, self._exited)
+        site, launch, part = self._site, decode_launch(attempt.launch), None
+        if attempt.dispatch.work.gang:  # A process is given its devices when it starts.
+            part = ranks.join(site, attempt, site.environment(launch, with_device=True))
+        templates = None if part else self.templates
+        runner = Runner(site, attempt, launch, self._on_end, self._exited, part, templates)
         self.runners.append(runner)
         return runner
-
-    def spawn_rank(self, attempt: Attempt) -> Runner:
-        """Always a new runner, since a process is given its devices when it starts."""
-        site, launch = self._site, decode_launch(attempt.launch)
-        part = ranks.join(site, attempt, site.environment(launch, with_device=True))
-        self.runners.append(Runner(site, launch, True, self._on_end, self._exited, part))
-        return self.runners[-1]
 
     def budget(self, attempt: Attempt, runner: Runner | None) -> int:
         """For a runner's resident objects. A job that declares no memory keeps a quarter."""
@@ -93,12 +96,17 @@ class Pool:
 
     def tidy(self, now: float) -> None:
         """End the runners that nobody has wanted for a while."""
+        self.templates.tidy(now)
+        for runner in self._idle():
+            if runner.workspace.is_of_erased_code:
+                runner.end(gently=False)
         for runner in self._spare()[:-1]:
             if now - runner.used > _WARM_FOR:
                 runner.end(gently=False)
 
     def retire_all(self) -> None:
         """Let no present runner take another job, as when the installed packages have changed."""
+        self.templates.end_all(for_good=False)
         for runner in self.runners:
             runner.key = RETIRED
             if not runner.attempts:

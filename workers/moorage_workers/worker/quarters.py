@@ -62,7 +62,7 @@ class Quarters:
         self._outboxes = home.path / "outboxes"
         for folder in (home.code, home.payloads, self._outboxes):
             _make(folder, 0, gid, _PASSAGE)
-        for folder in (home.cache, home.spill, home.kernels):
+        for folder in (home.cache, home.spill, home.kernels, home.work):
             _make(folder, uid, gid, 0o700)
         # CuPy and the hub keep their caches under HOME, which a system account may not have.
         if not (account.home.is_dir() and account.home.stat().st_uid == uid):

@@ -19,40 +19,53 @@ from moorage_workers.worker.attempt import Attempt, Site
 from moorage_workers.worker.channel import DONTWAIT, Channel
 from moorage_workers.worker.children import Child, Stream
 from moorage_workers.worker.ranks import Part
+from moorage_workers.worker.templates import Templates
+from moorage_workers.worker.workspace import Workspace
 
-_decode = msgspec.msgpack.Decoder(pipe.Ready | pipe.Saving | pipe.Result).decode
+_Told = pipe.Ready | pipe.Saving | pipe.Imported | pipe.Outdated | pipe.Result
+_decode = msgspec.msgpack.Decoder(_Told).decode
 _FALSE_STARTS = 3
 _LONG_LINE = 5
 _TINY = 200
 """Waking for each result of jobs that take fewer microseconds would cost more than they do."""
 _GATHER = 0.004
 
-Key = tuple[str, bytes, bytes, bool]
-"""Tenant, launch, code and whether it sees the device. A runner serves one key for life."""
-RETIRED: Key = ("", b"", b"", False)
+Key = tuple[str, bytes, bool]
+"""Tenant, launch and whether it sees the device. The launch names the client."""
+RETIRED: Key = ("", b"", False)
 """No job has this key."""
 
 
 def key_of(attempt: Attempt) -> Key:
     dispatch = attempt.dispatch
-    return dispatch.work.tenant, attempt.launch, attempt.snapshot, dispatch.hold != "host"
+    return dispatch.work.tenant, attempt.launch, dispatch.hold != "host"
 
 
 class Runner:
     def __init__(
         self,
         site: Site,
-        launch: Launch | None,
-        with_device: bool,
+        first: Attempt,
+        launch: Launch,
         on_end: Callable[[Attempt, Ending, bytes | None], None],
         on_exit: Callable[["Runner", list[Attempt]], None],
         part: Part | None = None,
+        templates: Templates | None = None,
     ) -> None:
-        """`on_exit` is given the attempts that had not started. Raises OSError."""
+        """For the attempt `first`, and others like it.
+
+        `on_exit` is given the attempts that had not started. Raises OSError.
+        """
         self._site, self._on_end, self._on_exit = site, on_end, on_exit
-        self.key: Key | None = RETIRED if part else None
-        self._is_rank = part is not None
-        self.with_device = with_device
+        self.key = key_of(first) if launch.is_shared and not part else RETIRED
+        self._is_for_one_job = self.key is RETIRED and first.dispatch.work.kind == "function"
+        self.launch = launch
+        self.tenant, self.user = first.dispatch.work.tenant, first.dispatch.work.submitter
+        self.with_device = with_device = first.dispatch.hold != "host"
+        self.workspace = workspace = Workspace(site, first, launch)
+        is_copied = workspace.private or launch.snapshot_path
+        self._only_snapshot = first.snapshot if is_copied else None
+        self._is_outdated = self._has_finished_one = False
         self.attempts: deque[Attempt] = deque()
         self.residents: tuple[tuple[str, int], ...] = ()
         self.used = time.monotonic()
@@ -67,15 +80,20 @@ class Runner:
         self._tickets, self._ticket_queue = socket.socketpair()
         self._channel = Channel(site.children.link, self.read_results)
         theirs = self._channel.theirs
-        self._python = os.fsdecode(launch.python) if launch and launch.python else sys.executable
+        self._python = os.fsdecode(launch.python) if launch.python else sys.executable
         descriptors = theirs.fileno(), self._ticket_queue.fileno()
         arguments = map(str, (os.getpid(), *descriptors))
         argv = [self._python, "-P", "-m", "moorage_workers.runner", *arguments]
         env = part.env if part else site.environment(launch, with_device)
+        self._templates = templates
+        self._kind = self.tenant, launch.python, frozenset(env.items())
         with theirs, contextlib.ExitStack() as undo:
             undo.callback(self._close)
+            path = workspace.places.import_path
+            template = templates.choose(self._kind, launch, path) if templates else None
+            fork = template.fork if template else None
             self.child = Child(
-                site.children, argv, env, self._output, self._exited, (), descriptors
+                site.children, argv, env, self._output, self._exited, (), descriptors, fork=fork
             )
             undo.pop_all()
         device = site.device
@@ -90,9 +108,14 @@ class Runner:
                 self._marker,
                 target_of(device) if site.gpu and with_device else None,
                 part.seat if part else None,
+                workspace.places.located,
             )
         )
         self.flush()
+
+    def has_code_of(self, attempt: Attempt) -> bool:
+        """Or can change to it. The runner declines if it has imported a file that differs."""
+        return self._only_snapshot in (None, attempt.snapshot)
 
     @property
     def resident_bytes(self) -> int:
@@ -146,7 +169,7 @@ class Runner:
         taken = [self.attempts.pop() for _ in range(size // pipe.TICKET.size)]
         for attempt in taken:
             attempt.started = None
-        if taken and self._is_rank and not self.ending:
+        if taken and self._is_for_one_job and not self.ending:
             self.end(gently=False)
         return taken[::-1]
 
@@ -174,6 +197,12 @@ class Runner:
                 self._finish(message)
             elif type(message) is pipe.Saving and self.attempts:
                 self.attempts[0].saving = True
+            elif type(message) is pipe.Imported:
+                if self._templates:
+                    self._templates.imported(self._kind, message.modules)
+            elif type(message) is pipe.Outdated and self._has_finished_one:
+                self._is_outdated = True
+                self.end(gently=False)
             elif type(message) is not pipe.Ready:
                 self.end(gently=False)
 
@@ -184,7 +213,7 @@ class Runner:
         markers[1] -= markers[1] > 0
         markers[2] -= markers[2] > 0
         attempt = self.attempts.popleft()
-        self.used = time.monotonic()
+        self.used, self._has_finished_one = time.monotonic(), True
         self._streams_until = self.used + 25 * _GATHER if result.ending.micros < _TINY else 0
         if result.spent:
             self.end(gently=False)
@@ -202,6 +231,9 @@ class Runner:
         told_to_end, self.ending = self.ending, True
         self.read_results()
         unstarted = self.take_back()
+        if self._is_outdated and self.attempts and not self.attempts[0].stopping:
+            unstarted.insert(0, self.attempts.popleft())
+            unstarted[0].started = None
         self._close()
         for attempt in self.attempts:
             crash = Ending("crashed", attempt.micros, None, self.child.returncode, self.child.cause)
@@ -219,5 +251,6 @@ class Runner:
         self._on_exit(self, unstarted)
 
     def _close(self) -> None:
+        self.workspace.close()
         for end in (self._channel, self._tickets, self._ticket_queue):
             end.close()

@@ -30,8 +30,7 @@ class Session:
         # Sets of text must iterate alike in every generation, or a replay would differ.
         seed = b"PYTHONHASHSEED", b"%d" % zlib.crc32(self._job.encode())
         launch = msgspec.structs.replace(launch, env=(seed, *launch.env))
-        with_device = holder.dispatch.hold != "host"
-        self.runner = Runner(site, launch, with_device, self._ended, self._exited)
+        self.runner = Runner(site, holder, launch, self._ended, self._exited)
         self._final: tuple[Ending, bytes | None] | None = None
         self._unstarted: list[Attempt] = []
         """Calls that this generation will not take. They go back after its own ending."""

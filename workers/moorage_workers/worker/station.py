@@ -10,7 +10,7 @@ from moorage_protocol import payloads
 from moorage_protocol.errors import Error
 from moorage_protocol.messages import Dispatch
 from moorage_protocol.work import RETURNED, Ending
-from moorage_workers.worker import snapshots
+from moorage_workers.pinning.unpacking import unpacked
 from moorage_workers.worker.attempt import Attempt, Reason, Site
 from moorage_workers.worker.command import Command
 from moorage_workers.worker.pool import Pool
@@ -58,7 +58,8 @@ class Station:
 
     @property
     def is_empty(self) -> bool:
-        return not (self._active or self._waiting or self.pool.runners) and self._texts.is_empty
+        is_busy = self._active or self._waiting or self.pool.runners
+        return not is_busy and self._texts.is_empty and self.pool.templates.is_empty
 
     @property
     def gathering(self) -> float:
@@ -83,11 +84,11 @@ class Station:
             return
         try:
             launch = payloads.first_part(dispatch.data or site.files.map(work.input))
-            code = work.snapshot and snapshots.unpacked(site.files, site.home.code, work.snapshot)
+            code = work.snapshot and unpacked(site.files, site.home.code, work.snapshot)
         except _UNSTARTABLE as error:
             site.uplink.ended(dispatch.ticket, *site.unstartable(_problem(error)))
             return
-        attempt = Attempt(dispatch, launch, os.fsencode(code) if code else b"")
+        attempt = Attempt(dispatch, launch, code or b"")
         if dispatch.ahead and not self._waiting and (runner := self._join_line(attempt)):
             self._started(attempt, runner)
         else:
@@ -133,6 +134,7 @@ class Station:
                 self.stop(ticket, "lost")
         for runner in self.pool.runners:
             runner.end(gently=False)
+        self.pool.templates.end_all(for_good=True)
         self._texts.close()
 
     def advance(self, now: float) -> float:
@@ -216,7 +218,7 @@ class Station:
         for runner in self.pool.runners:
             if runner.attempts and runner.with_device:
                 is_line = len(runner.attempts) == self._holds["whole"] and not runner.ending
-                if not is_line or runner.key != key_of(attempt):
+                if not is_line or runner.key != key_of(attempt) or not runner.has_code_of(attempt):
                     return None
                 runner.give(attempt, self.pool.budget(attempt, runner))
                 return runner
@@ -237,10 +239,10 @@ class Station:
             session = Session(self._site, attempt, pool.budget(attempt, None), self._ended)
             self._sessions[attempt.dispatch.ticket] = session
             return session
-        if work.gang:
-            runner = pool.spawn_rank(attempt)
-        else:
-            runner = runner or pool.spawn(attempt, hold != "host")
+        if runner:
             runner.key = key_of(attempt)
+        elif pool.templates.is_starting:
+            return None
+        runner = runner or pool.spawn(attempt)
         runner.give(attempt, pool.budget(attempt, runner))
         return runner

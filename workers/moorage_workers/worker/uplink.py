@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Callable
+from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -29,7 +30,15 @@ def _files_in(message: m.Ended | m.Opened | m.Pinned) -> list[Ref]:
 
 
 class Uplink:
-    def __init__(self, offer: Offer, report: Report) -> None:
+    def __init__(
+        self,
+        offer: Offer,
+        report: Report,
+        output_limit: int = limits.OUTPUT,
+        spill: Path | None = None,
+    ) -> None:
+        """`spill` is the folder for output that the coordinator does not take soon enough."""
+        self._output_limit, self._spill = output_limit, spill
         self._offer = offer
         self._report = report
         self._memory = m.Memory(offer.available)
@@ -130,9 +139,15 @@ class Uplink:
 
     def _spool(self, ticket: int, stream: Literal[1, 2], data: bytes) -> None:
         if ticket not in self._spools:
-            self._spools[ticket] = Spool(ticket)
-        self._unspooled[ticket] = self._spools[ticket]
-        self._spools[ticket].write(stream, data)
+            self._spools[ticket] = Spool(ticket, self._output_limit, self._spill)
+        (spool := self._spools[ticket]).write(stream, data)
+        if spool:
+            self._unspooled[ticket] = spool
+
+    @property
+    def has_output(self) -> bool:
+        """Whether some is still to be sent."""
+        return bool(self._unspooled)
 
     def ended(
         self,
@@ -149,7 +164,10 @@ class Uplink:
                 self._spool(ticket, *piece)
         if hold := self._holds.pop(ticket, None):
             self.on_ended(hold, ending, data)
-        self._spools.pop(ticket, None)
+        if (spool := self._spools.pop(ticket, None)) is not None:
+            spool.is_complete = True
+            if spool:
+                self._unspooled[ticket] = spool
         self._replies.pop(ticket, None)
         self.tell(m.Ended(self.held[ticket], ticket, ending, data, model, prompt), lane)
 
@@ -195,7 +213,8 @@ class Uplink:
                 self._spool(ticket, *piece)
         while self._unspooled and self._output_in_flight < _OUTPUT_IN_FLIGHT:
             ticket = next(iter(self._unspooled))
-            spool = self._unspooled.pop(ticket)
+            if not (spool := self._unspooled.pop(ticket)):
+                continue
             chunk = spool.take()
             self._output_in_flight += len(chunk.data) + _CHUNK_COST
             self.dialer.send(m.Output(self.held[ticket], chunk))

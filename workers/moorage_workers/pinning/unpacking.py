@@ -1,5 +1,6 @@
 """Code snapshots, unpacked once per host."""
 
+import functools
 import os
 import shutil
 import tempfile
@@ -16,10 +17,19 @@ _DEEPEST = 200
 """Making and removing folders recurses, and a `RecursionError` would end the worker."""
 
 
-def unpacked(files: PayloadFiles, cache: Path, ref: Ref) -> Path:
-    folder = cache / files.path(ref.digest).name
-    if folder.is_dir():
-        return folder
+def unpacked(files: PayloadFiles, cache: Path, ref: Ref) -> bytes:
+    """Its folder."""
+    if not os.path.isdir(folder := _folder(files, cache, ref.digest)):
+        _unpack(files, cache, ref, Path(os.fsdecode(folder)))
+    return folder
+
+
+@functools.lru_cache(maxsize=256)
+def _folder(files: PayloadFiles, cache: Path, digest: str) -> bytes:
+    return os.fsencode(cache / files.path(digest).name)
+
+
+def _unpack(files: PayloadFiles, cache: Path, ref: Ref, folder: Path) -> None:
     listing, *contents = files.load(ref, None)
     draft = Path(tempfile.mkdtemp(dir=cache, prefix="draft-"))
     try:
@@ -43,4 +53,3 @@ def unpacked(files: PayloadFiles, cache: Path, ref: Ref) -> Path:
                 raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    return folder

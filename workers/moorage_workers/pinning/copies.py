@@ -1,0 +1,95 @@
+"""Private copies, for what a host lacks of a project. Only the jobs' user may make or remove them.
+
+Run as a script, it reads a function's name and arguments, and writes its result, with `marshal`.
+"""
+
+import contextlib
+import filecmp
+import marshal
+import os
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+
+Stamp = tuple[bytes, int, int, int]
+"""A copy's path, and what tells whether it has changed."""
+
+
+def _files(stored: bytes) -> Iterator[bytes]:
+    """What follows `stored` in the path of each of its files."""
+    if os.path.isfile(stored):
+        yield b""
+    for folder, inner, names in os.walk(stored):
+        inner[:] = [name for name in inner if name != b"__pycache__"]
+        yield from (os.path.join(folder, name)[len(stored) :] for name in names)
+
+
+def is_here(stored: bytes, live: bytes, shipped: bool, inode: int) -> bool:
+    """Python files are read from the snapshot anyway, but those that were `shipped` may be data.
+
+    Another folder of the same name will do only if it has all of that.
+    """
+    if not os.access(live, os.R_OK):
+        return False
+    data = (live + rest for rest in _files(stored) if not rest.endswith(b".py"))
+    return (
+        not shipped
+        or os.stat(live).st_ino == inode
+        or all(os.access(path, os.R_OK) for path in data)
+    )
+
+
+def are_here(roots: list[tuple[bytes, bytes, bool, int]]) -> list[bool]:
+    return [is_here(*root) for root in roots]
+
+
+def _stamp(path: bytes) -> Stamp:
+    status = os.lstat(path)
+    return path, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def make(pairs: list[tuple[bytes, bytes]]) -> list[Stamp]:
+    """What an earlier attempt has changed stays as it is, and is not among the stamps."""
+    made = []
+    for stored, copy in pairs:
+        for rest in _files(stored):
+            os.makedirs(os.path.dirname(copy + rest), exist_ok=True)
+            if not os.path.lexists(copy + rest):
+                shutil.copyfile(stored + rest, copy + rest)
+                if os.access(stored + rest, os.X_OK):
+                    os.chmod(copy + rest, os.stat(copy + rest).st_mode | 0o100)
+            elif differs(stored + rest, copy + rest):
+                continue
+            # A while ago, so that a write within the same tick of the clock shows.
+            os.utime(copy + rest, (when := time.time() - 10, when))
+            made.append(_stamp(copy + rest))
+    return made
+
+
+def differs(stored: bytes, live: bytes) -> bool:
+    filecmp.clear_cache()
+    return not (os.access(live, os.R_OK) and filecmp.cmp(stored, live, shallow=False))
+
+
+def remove(made: list[Stamp], folder: bytes) -> bool:
+    """Of the copies, all that is unchanged. True if that leaves something in `folder`."""
+    for stamp in made:
+        with contextlib.suppress(OSError):
+            if _stamp(stamp[0]) == stamp:
+                os.unlink(stamp[0])
+    for inner, _, _ in os.walk(folder):
+        if os.path.basename(inner) == b"__pycache__":
+            shutil.rmtree(inner, ignore_errors=True)
+    for inner, _, _ in os.walk(folder, topdown=False):
+        with contextlib.suppress(OSError):
+            os.rmdir(inner)
+    return os.path.isdir(folder)
+
+
+if __name__ == "__main__":
+    name, arguments = marshal.loads(sys.stdin.buffer.read())
+    try:
+        sys.stdout.buffer.write(marshal.dumps(globals()[name](*arguments)))
+    except OSError as error:
+        sys.exit(str(error))

@@ -1,0 +1,89 @@
+"""The processes and threads that a job leaves behind."""
+
+import contextlib
+import os
+import resource
+import signal
+import threading
+import time
+from collections.abc import Collection
+
+from moorage_protocol.limits import MIB
+from moorage_workers import family
+
+_LIBRARIES = (
+    b"multiprocessing.resource_tracker",
+    b"_inductor/compile_worker",
+    b"torch_shm_manager",
+)
+"""In the command lines of processes that libraries start once, and count on from then on."""
+_MOST_RISES = 4
+_MOST_GROWTH = 256 * MIB
+_PATIENCE = 5.0
+
+
+def _is_a_librarys(pid: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        line = file.read()
+        return any(word in line for word in _LIBRARIES)
+    return False
+
+
+def _memory() -> int:
+    with open("/proc/self/statm", "rb") as file:
+        return int(file.read().split()[1]) * resource.getpagesize()
+
+
+class Leftovers:
+    def __init__(self) -> None:
+        self._mark, self._pid = os.environ[family.MARK], os.getpid()
+        self._reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
+        self._had_processes = False
+        self._threads = self._rises = 0
+        self._memory = 0
+        self.accept_threads()
+
+    def processes(self) -> set[int]:
+        return set(family.members(self._mark, {self._pid})) - {self._pid}
+
+    def _may_have_processes(self) -> bool:
+        """One that has left its parent was started by a child, which is there or was waited for."""
+        before, self._reaped = self._reaped, resource.getrusage(resource.RUSAGE_CHILDREN)
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return self._had_processes or before != self._reaped
+        return True
+
+    def _strays(self, owned: Collection[int]) -> set[int]:
+        found = self.processes()
+        self._had_processes = bool(found)
+        kept = [pid for pid in found if pid in owned or _is_a_librarys(pid)]
+        return found.difference(family.with_descendants(kept)) if kept else found
+
+    def end_processes(self, owned: Collection[int]) -> bool:
+        """All but those that resident objects own. True if there were any."""
+        if not (self._may_have_processes() and (strays := self._strays(owned))):
+            return False
+        give_up_at = time.monotonic() + _PATIENCE  # A pool's thread may keep starting new ones.
+        while strays and time.monotonic() < give_up_at:
+            family.send(strays, signal.SIGKILL)
+            time.sleep(0.002)
+            strays &= self.processes()
+        return True
+
+    def accept_threads(self) -> None:
+        """Those that run now belong to what has just been loaded."""
+        self._threads, self._memory = threading.active_count(), 0
+
+    def threads_keep_growing(self) -> bool:
+        """In their number, or in memory."""
+        if (count := threading.active_count()) == 1:
+            self._threads, self._rises, self._memory = 1, 0, 0
+            return False
+        self._rises += count > self._threads
+        self._threads = max(count, self._threads)
+        if not self._rises:
+            return False
+        self._memory = self._memory or _memory()
+        return self._rises >= _MOST_RISES or _memory() - self._memory > _MOST_GROWTH

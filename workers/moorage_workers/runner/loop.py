@@ -1,0 +1,77 @@
+"""A runner's loop."""
+
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from typing import NoReturn
+
+import msgspec
+
+from moorage_protocol.record import Record
+from moorage_protocol.waiting import Waiter
+from moorage_workers import pipe
+from moorage_workers.runner.calls import Caller
+from moorage_workers.runner.streams import Streams
+from moorage_workers.runner.surroundings import Outdated
+
+
+def _messages(channel: socket.socket) -> Iterator[pipe.Setup | pipe.Run]:
+    decode = msgspec.msgpack.Decoder(pipe.Setup | pipe.Run).decode
+    buffer = bytearray()
+    while data := channel.recv(1 << 16):
+        buffer += data
+        yield from map(decode, pipe.take_messages(buffer))
+    os._exit(0)
+
+
+def serve(channel_fd: int, tickets_fd: int) -> NoReturn:
+    del sys.argv[1:]  # A job that parses arguments must not find ours.
+    channel, tickets = socket.socket(fileno=channel_fd), socket.socket(fileno=tickets_fd)
+    channel.set_inheritable(False)
+    tickets.set_inheritable(False)
+    streams = Streams()
+    messages = _messages(channel)
+    setup = next(messages)
+    assert isinstance(setup, pipe.Setup)
+    lock, pid = threading.Lock(), os.getpid()
+
+    def tell(message: Record) -> None:
+        if os.getpid() == pid:  # A job's threads import too, and so do its forks.
+            with lock:
+                channel.sendall(pipe.pack(message))
+
+    caller = Caller(setup, tell)
+    tell(pipe.Ready())
+    waiter = Waiter()
+    waiter.poll.register(tickets, select.EPOLLIN)
+    while token := tickets.recv(pipe.TICKET.size):
+        (ticket,) = pipe.TICKET.unpack(token)
+        while type(run := next(messages)) is not pipe.Run or run.ticket != ticket:
+            pass  # The worker has taken it back.
+        if run.action == "run":
+            try:
+                result = caller.call(run)
+            except Outdated:
+                tell(pipe.Outdated())
+                break
+        elif run.action == "open":
+            from moorage_workers.runner.session import Session
+
+            assert run.terms
+            session = Session(caller, run.terms, lambda: tell(pipe.Saving()))
+            result = session.open(run)
+        else:
+            result = session.call(run) if run.action == "call" else session.park()
+        signal.setitimer(signal.ITIMER_REAL, 0)  # An alarm that it left would hit the next job.
+        spent = not streams.end_job(setup.marker) or result.spent
+        tell(msgspec.structs.replace(result, spent=True) if spent else result)
+        if spent:
+            break
+        if waiter.spins:
+            waiter.expect()
+            waiter.spin()
+    os._exit(0)  # A job's leftover threads and exit handlers must not hold the device.

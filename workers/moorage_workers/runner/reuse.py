@@ -1,0 +1,103 @@
+"""Keeping a runner fit for its client's next job, or finding out that it is not."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from moorage_workers.pipe import PRELOADED
+from moorage_workers.runner.leftovers import Leftovers
+from moorage_workers.runner.process_state import Change, ProcessState
+from moorage_workers.runner.seeds import Seeds
+from moorage_workers.runner.surroundings import Surroundings, is_installed
+
+
+class Belongings(NamedTuple):
+    """What a resident object's loader did to the process."""
+
+    changes: list[Change]
+    processes: set[int]
+
+
+def _directory() -> bytes:
+    try:
+        return os.getcwdb()
+    except OSError:
+        return b""
+
+
+class Reuse:
+    def __init__(self, located: tuple[bytes, ...], on_import: Callable[[list[str]], None]) -> None:
+        """`on_import` is given the libraries that a template could have imported."""
+        self._state, self._seeds, self._leftovers = ProcessState(), Seeds(), Leftovers()
+        self.surroundings = Surroundings(located, self._state.keeping)
+        self._on_import = on_import
+        self._told = {name for name in PRELOADED if name in sys.modules}
+        self._importing = threading.local()
+        self._took_variables = False
+        """A job has set variables and then imported a library, which may have read them."""
+        # Every import that finds no module in `sys.modules` goes through this.
+        bootstrap: Any = sys.modules["importlib._bootstrap"]
+        self._load, bootstrap._find_and_load = bootstrap._find_and_load, self._import
+
+    def _import(self, name: str, import_: Any) -> Any:
+        if name in sys.modules:
+            return self._load(name, import_)
+        if getattr(self._importing, "active", False):
+            module = self._load(name, import_)
+            self._state.meet(name)
+            return module
+        self._importing.active, directory = True, _directory()
+        try:
+            may_read = self._state.has_other_variables and self._is_users_import(name)
+            with self._state.keeping():
+                module = self._load(name, import_)
+                self._state.meet(name)
+        finally:
+            self._importing.active = False
+        self._took_variables |= may_read
+        if (now := _directory()) != directory:
+            self.surroundings.directory = now
+        if new := [each for each in PRELOADED if each in sys.modules and each not in self._told]:
+            self._told.update(new)
+            self._on_import(new)
+        return module
+
+    @staticmethod
+    def _is_users_import(name: str) -> bool:
+        """Of a whole library or module of the user's. Libraries also import lazily."""
+        top, frame = name.partition(".")[0], sys._getframe(2)
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith("importlib"):
+            frame = frame.f_back
+        is_new = top not in sys.modules and top not in sys.stdlib_module_names
+        is_ours = frame.f_globals.get("__name__", "").startswith("moorage")
+        return is_new and not is_ours and not is_installed(frame.f_code.co_filename)
+
+    def load_resident(self, loader: Callable[[], Any]) -> tuple[Any, Belongings]:
+        before, changes = self._leftovers.processes(), list[Change]()
+        took_variables = self._took_variables
+        with self._state.noting(changes):
+            value = loader()
+        self._took_variables = took_variables
+        self._leftovers.accept_threads()
+        return value, Belongings(changes, self._leftovers.processes() - before)
+
+    def use_resident(self, belongings: Belongings) -> None:
+        """The job finds the process as if it had called the loader itself."""
+        if threading.current_thread() is threading.main_thread():
+            self._state.apply(belongings.changes)
+
+    def after_job(self, owned: Collection[int], has_residents: bool) -> bool:
+        """False if the runner must be replaced. `owned` are resident objects' processes."""
+        # What has lost its processes, such as a module's pool, would fail a later job.
+        if self._leftovers.end_processes(owned) or self._leftovers.threads_keep_growing():
+            return False
+        if self._took_variables and not has_residents:
+            return False
+        self.surroundings.leave()
+        with contextlib.suppress(Exception):  # A job can break a library in any way.
+            self._seeds.after_job()
+            return self._state.restore()
+        return False
