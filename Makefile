@@ -9,7 +9,7 @@ GPU_EXTRA := $(if $(CUDA),$(if $(filter 11 12,$(CUDA)),cuda12,cuda13))
 SIDE_BY_SIDE := $(if $(CUDA),,-n 3 --dist loadfile)
 
 .PHONY: install demo test test-browser test-deploy test-examples test-faults test-granite
-.PHONY: test-namespaces test-postgres test-sanitizer fuzz lint bench bench-peers bench-scale bench-text
+.PHONY: test-namespaces test-postgres test-sanitizer fuzz lint bench bench-peers bench-release bench-scale bench-text
 
 # The tests start thousands of processes, which may be told not to write bytecode themselves.
 install: .venv/installed-$(or $(GPU_EXTRA),cpu)
@@ -67,6 +67,9 @@ bench:
 
 bench-peers: install .venv/installed-bench
 	benchmarks/isolated.sh $(BIN)/python benchmarks/control_plane.py $(if $(CHART),--chart $(CHART))
+
+bench-release: install
+	$(BIN)/python benchmarks/release.py
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py

@@ -494,7 +494,7 @@ class SameJob(Message, frozen=True):
 
 
 class CodeDeleted(Message, frozen=True):
-    """A code snapshot that this client has used was erased, or has expired."""
+    """A code snapshot that this client has used may be gone: erased, or expired."""
 
 
 class Streamed(Message, frozen=True):

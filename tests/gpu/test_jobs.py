@@ -1,5 +1,6 @@
 """Jobs on a real GPU, through the daemon. This process itself creates no CUDA context."""
 
+import os
 import subprocess
 import sys
 
@@ -178,3 +179,29 @@ def test_more_workers_than_gpus_divide_the_memory():
         assert (first.gpu, first.memory) == (second.gpu, second.memory)
         job = client.submit(lambda: int(moorage.context().xp.arange(5).sum()))
         assert job.result() == 10
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_runners_fork_from_a_template_with_a_working_device_and_seeds_of_their_own(gpu, library):
+    pytest.importorskip(library)
+
+    def draw(seed=None):
+        was_there = library in sys.modules
+        if library == "torch":
+            import torch
+
+            if seed is not None:
+                torch.cuda.manual_seed(seed)
+            return was_there, torch.rand(4, device="cuda").tolist(), os.getpid()
+        import cupy
+
+        if seed is not None:
+            cupy.random.seed(seed)
+        return was_there, cupy.random.rand(4).tolist(), os.getpid()
+
+    fresh = gpu.options(fresh=True)
+    until(lambda: fresh.submit(draw).result()[0], 120)
+    assert fresh.submit(draw).result()[1] != fresh.submit(draw).result()[1]
+    seeded = [gpu.submit(draw, 0).result(), gpu.submit(draw).result()]
+    again = [gpu.submit(draw, 0).result(), gpu.submit(draw).result()]
+    assert (seeded[0][1:] == again[0][1:], seeded[1][1] == again[1][1]) == (True, False)

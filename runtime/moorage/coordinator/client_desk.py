@@ -182,7 +182,8 @@ class ClientDesk:
             raise InvalidValue("its id must be letters and digits")
         if other := self._foreign(work.tenant, filter(None, (*work.after, work.session))):
             raise InvalidValue(f"it depends on job {other}, which this cluster does not know")
-        named = (*work.uses, work.snapshot, None if submit.data else work.input)
+        code = None if work.snapshot and work.snapshot.digest in peer.code else work.snapshot
+        named = (*work.uses, code, None if submit.data else work.input)
         if not all(may_name(self._ledger, peer.key, ref) for ref in named if ref):
             raise InvalidValue(
                 "an object that it uses has expired or is in another cluster's store"
@@ -193,8 +194,6 @@ class ClientDesk:
         if peer.scope not in ("", work.tenant):
             self._forbid(peer, submit, _confined(peer))
             return
-        if work.snapshot:
-            peer.code.add(work.snapshot.digest)
         if peer.key and work.submitter != peer.key.name:
             submit = replace(submit, work=replace(work, submitter=peer.key.name))
         try:
@@ -214,12 +213,14 @@ class ClientDesk:
                 )
             if peer.scope:
                 self._check_reach(peer, submit)
-            fact = take_in(self._ledger, submit)
+            fact = take_in(self._ledger, submit, peer.code)
         except KeyConflict as error:
             problem = m.Problem("conflict", str(error))
             self._board.send(peer, m.Finished(job_id, None, problem=problem))
             return
         except InvalidValue as error:
+            if work.snapshot and work.snapshot.digest not in peer.code:
+                self._board.send(peer, m.CodeDeleted())
             problem = m.Problem("invalid", f"job {job_id} was not taken: {error}")
             self._board.send(peer, m.Finished(job_id, None, problem=problem))
             return

@@ -70,8 +70,11 @@ def _check_call(ledger: Ledger, work: Work) -> None:
         raise InvalidValue("a call cannot wait for its own session to end")
 
 
-def take_in(ledger: Ledger, submit: Submit) -> JobSubmitted:
-    """Check a new job, and put its payloads under its hold. Raises before it changes anything."""
+def take_in(ledger: Ledger, submit: Submit, code: set[str]) -> JobSubmitted:
+    """Check a new job, and put its payloads under its hold. Raises before it changes anything.
+
+    `code` has the snapshots that are known to be stored, and gains the job's.
+    """
     work, state, holdings = submit.work, ledger.cluster.state, ledger.holdings
     if ledger.shortage:
         raise InvalidValue(ledger.shortage)
@@ -83,8 +86,12 @@ def take_in(ledger: Ledger, submit: Submit) -> JobSubmitted:
     if problem := payload_problem(holdings.files, work.input, submit.data):
         raise InvalidValue(f"its input {problem}")
     shared = (*work.uses, work.snapshot) if work.snapshot else work.uses
-    if not all(map(holdings.files.has, shared)):
+    if work.uses and not all(map(holdings.files.has, work.uses)):
         raise InvalidValue("an object that it uses has expired or is in another cluster's store")
+    if work.snapshot and work.snapshot.digest not in code:
+        if not holdings.files.has(work.snapshot):
+            raise InvalidValue("its code has just been erased or has expired. Submit it again.")
+        code.add(work.snapshot.digest)
     settled: list[tuple[str, Final]] = []
     results: list[tuple[Ref, bytes | None]] = []
     for other in work.after:

@@ -85,3 +85,4 @@ def sweep(ledger: Ledger, home: Home, retention_ms: int) -> None:
         with contextlib.suppress(OSError):
             if path.stat().st_mtime < oldest and not ledger.holdings.is_held(path.name):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
+                ledger.holdings.on_delete(path.name)

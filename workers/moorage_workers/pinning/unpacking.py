@@ -19,13 +19,13 @@ _DEEPEST = 200
 
 def unpacked(files: PayloadFiles, cache: Path, ref: Ref) -> bytes:
     """Its folder."""
-    if not os.path.isdir(folder := _folder(files, cache, ref.digest)):
+    if not os.path.isdir(folder := folder_of(files, cache, ref.digest)):
         _unpack(files, cache, ref, Path(os.fsdecode(folder)))
     return folder
 
 
 @functools.lru_cache(maxsize=256)
-def _folder(files: PayloadFiles, cache: Path, digest: str) -> bytes:
+def folder_of(files: PayloadFiles, cache: Path, digest: str) -> bytes:
     return os.fsencode(cache / files.path(digest).name)
 
 

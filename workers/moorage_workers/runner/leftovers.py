@@ -42,6 +42,16 @@ class Leftovers:
         self._threads = self._rises = 0
         self._memory = 0
         self.accept_threads()
+        self._last_pid, self._pids = b"", None
+        with contextlib.suppress(OSError):
+            self._pids = os.open("/proc/sys/kernel/ns_last_pid", os.O_RDONLY)
+
+    def are_as_before(self) -> bool:
+        """One quick look: no process or thread has started on the host since the last."""
+        if self._pids is None or self._rises:
+            return False
+        before, self._last_pid = self._last_pid, os.pread(self._pids, 16, 0)
+        return before == self._last_pid
 
     def processes(self) -> set[int]:
         return set(family.members(self._mark, {self._pid})) - {self._pid}

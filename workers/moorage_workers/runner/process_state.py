@@ -21,7 +21,7 @@ class Change(NamedTuple):
     def onto(self, value: Any) -> Any:
         """Of a list or a dict, only the items that changed."""
         before, after = self.before, self.after
-        if type(value) is type(before) is type(after) is dict:
+        if all(isinstance(each, dict) for each in (value, before, after)):
             kept = {k: v for k, v in value.items() if k in after or k not in before}
             return kept | {k: v for k, v in after.items() if k not in before or before[k] != v}
         if type(value) is type(before) is type(after) is list and value != before:
@@ -81,7 +81,9 @@ class ProcessState:
                 yield
         finally:
             for change in changes:
-                self._normal[change.setting] = change.onto(self._normal[change.setting])
+                is_only = self._normal[change.setting] == change.before
+                now = change.after if is_only else change.onto(self._normal[change.setting])
+                self._normal[change.setting] = now
 
     def apply(self, changes: list[Change]) -> None:
         """Make them again, until the job ends."""
@@ -97,4 +99,7 @@ class ProcessState:
         for setting, normal in zip(self._settings, self._normal, strict=False):
             if setting.read() != normal:
                 setting.write(normal)
-        return [*map(operator.call, self._readers)] == self._normal
+        if (now := [_copy(read()) for read in self._readers]) != self._normal:
+            return False
+        self._normal = now
+        return True

@@ -1,6 +1,5 @@
 """Keeping a runner fit for its client's next job, or finding out that it is not."""
 
-import contextlib
 import os
 import sys
 import threading
@@ -91,13 +90,15 @@ class Reuse:
 
     def after_job(self, owned: Collection[int], has_residents: bool) -> bool:
         """False if the runner must be replaced. `owned` are resident objects' processes."""
-        # What has lost its processes, such as a module's pool, would fail a later job.
-        if self._leftovers.end_processes(owned) or self._leftovers.threads_keep_growing():
-            return False
-        if self._took_variables and not has_residents:
-            return False
-        self.surroundings.leave()
-        with contextlib.suppress(Exception):  # A job can break a library in any way.
+        leftovers = self._leftovers
+        try:
+            # What has lost its processes, such as a module's pool, would fail a later job.
+            if (has_residents or not leftovers.are_as_before()) and (
+                leftovers.end_processes(owned) or leftovers.threads_keep_growing()
+            ):
+                return False
+            self.surroundings.leave()
             self._seeds.after_job()
-            return self._state.restore()
-        return False
+            return self._state.restore() and (has_residents or not self._took_variables)
+        except Exception:  # A job can break a library in any way.
+            return False

@@ -19,6 +19,10 @@ class Setting(NamedTuple):
     write: Callable[[Any], object]
 
 
+class Unchanging(dict[Any, Any]):
+    """It need not be copied, and so it can be compared by identity."""
+
+
 def _attribute(owner: object, name: str) -> Setting:
     return Setting(functools.partial(getattr, owner, name), functools.partial(setattr, owner, name))
 
@@ -32,7 +36,10 @@ def _list(owner: object, name: str, then: Callable[[], None] = lambda: None) -> 
 
 
 def _noticed(
-    read: Callable[[], Any], write: Callable[[Any], object], owner: object, *changers: str
+    read: Callable[[], dict[Any, Any]],
+    write: Callable[[Any], object],
+    owner: object,
+    *changers: str,
 ) -> Setting:
     """For one that is slow to read: that is done only after one of these functions was called."""
     known: list[Any] = []
@@ -50,7 +57,7 @@ def _noticed(
         try:
             return known[0]
         except IndexError:
-            known.append(value := read())
+            known.append(value := Unchanging(read()))
             return value
 
     for name in changers:
@@ -66,7 +73,7 @@ def _variables() -> Setting:
             del environ[name]
         environ.update(wanted.items() - environ.items())
 
-    return Setting(functools.partial(getattr, environ, "_data"), write)
+    return _noticed(lambda: dict(environ), write, os, "putenv", "unsetenv")
 
 
 def _umask() -> Setting:

@@ -10,7 +10,7 @@ from moorage_protocol import payloads
 from moorage_protocol.errors import Error
 from moorage_protocol.messages import Dispatch
 from moorage_protocol.work import RETURNED, Ending
-from moorage_workers.pinning.unpacking import unpacked
+from moorage_workers.pinning.unpacking import folder_of, unpacked
 from moorage_workers.worker.attempt import Attempt, Reason, Site
 from moorage_workers.worker.command import Command
 from moorage_workers.worker.pool import Pool
@@ -84,7 +84,7 @@ class Station:
             return
         try:
             launch = payloads.first_part(dispatch.data or site.files.map(work.input))
-            code = work.snapshot and unpacked(site.files, site.home.code, work.snapshot)
+            code = work.snapshot and folder_of(site.files, site.home.code, work.snapshot.digest)
         except _UNSTARTABLE as error:
             site.uplink.ended(dispatch.ticket, *site.unstartable(_problem(error)))
             return
@@ -218,7 +218,8 @@ class Station:
         for runner in self.pool.runners:
             if runner.attempts and runner.with_device:
                 is_line = len(runner.attempts) == self._holds["whole"] and not runner.ending
-                if not is_line or runner.key != key_of(attempt) or not runner.has_code_of(attempt):
+                has_code = runner.attempts[-1].snapshot == attempt.snapshot
+                if not (is_line and has_code) or runner.key != key_of(attempt):
                     return None
                 runner.give(attempt, self.pool.budget(attempt, runner))
                 return runner
@@ -233,6 +234,8 @@ class Station:
             return None
         if only_holds(attempt.dispatch):
             return Holder(self._site, attempt, self._ended)
+        if work.snapshot:
+            unpacked(self._site.files, self._site.home.code, work.snapshot)
         if work.kind == "command":
             return Command(self._site, attempt, self._ended)
         if work.kind == "session":
