@@ -46,9 +46,7 @@ def main() -> None:
         print(f"{client.workers()[0].model}, computing on {device}")
     warm = statistics.median(times)
     print(f"the first client: {cold:.2f} s")
-    print(
-        f"later clients: {warm:.2f} s ({min(times):.2f} to {max(times):.2f}), {warm / cold:.2f} of that"
-    )
+    print(f"later ones: {warm:.2f} s ({min(times):.2f} to {max(times):.2f}), {warm / cold:.2f} x")
     print(f"a no-op job with fresh=True: {fresh * 1000:.0f} ms")
     if warm > TARGET_SECONDS:
         sys.exit(f"missed: {TARGET_SECONDS} s")

@@ -1,6 +1,7 @@
 """The errors that a client raises. A job's own exception comes back as itself."""
 
-from moorage_protocol.errors import Error
+from moorage_protocol.errors import Error, InvalidValue, KeyConflict, PayloadError
+from moorage_protocol.messages import Problem
 from moorage_protocol.views import Explanation
 
 
@@ -100,3 +101,19 @@ class PromptTooLong(InvalidTurn):
 
 class StreamDiverged(Error):
     """A turn was generated anew, and its reply does not start with the text that was streamed."""
+
+
+_PROBLEMS = {
+    "unknown": UnknownJob,
+    "expired": ResultExpired,
+    "erased": Erased,
+    "invalid": InvalidValue,
+    "closed": SessionClosed,
+    "forbidden": Forbidden,
+    "conflict": KeyConflict,
+    "damaged": PayloadError,
+}
+
+
+def error_of(problem: Problem) -> Error:
+    return _PROBLEMS[problem.kind](problem.text)

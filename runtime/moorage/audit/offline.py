@@ -10,10 +10,10 @@ import msgspec
 from moorage.audit import reading
 from moorage.audit.recall import recall
 from moorage.audit.source import Source
-from moorage.client.connection import error_of
 from moorage.coordinator import answers
 from moorage.core.cluster import Cluster
 from moorage.core.state import Inconsistent
+from moorage.errors import error_of
 from moorage.log import chain, snapshots
 from moorage.log.archive import Archive, DamagedIndex
 from moorage.log.database import SCHEMA

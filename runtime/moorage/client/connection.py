@@ -17,32 +17,21 @@ from moorage.client.code.project import Projects
 from moorage.client.exchange import Exchange, Watcher
 from moorage.client.fingerprints import Fingerprints
 from moorage.client.remote_files import RemoteFiles
-from moorage.errors import ClientClosed, Erased, Forbidden, ResultExpired, SessionClosed, UnknownJob
+from moorage.errors import (
+    ClientClosed,
+    Forbidden,
+    error_of,
+)
 from moorage_protocol import codec, frames, permissions
 from moorage_protocol import messages as m
 from moorage_protocol.capabilities.programs import Target
-from moorage_protocol.errors import Error, InvalidValue, KeyConflict, PayloadError
+from moorage_protocol.errors import Error
 from moorage_protocol.ids import new_id
 from moorage_protocol.payloads import PayloadFiles
 from moorage_protocol.place import Place
 from moorage_protocol.sockets import Socket
 from moorage_protocol.waiting import Waiter
 from moorage_protocol.wire import Wire, open_wire
-
-_PROBLEMS = {
-    "unknown": UnknownJob,
-    "expired": ResultExpired,
-    "erased": Erased,
-    "invalid": InvalidValue,
-    "closed": SessionClosed,
-    "forbidden": Forbidden,
-    "conflict": KeyConflict,
-    "damaged": PayloadError,
-}
-
-
-def error_of(problem: m.Problem) -> Error:
-    return _PROBLEMS[problem.kind](problem.text)
 
 
 def current_user() -> str:

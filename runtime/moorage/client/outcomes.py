@@ -3,7 +3,7 @@
 from typing import Any
 
 from moorage import errors
-from moorage.client.connection import error_of
+from moorage.errors import error_of
 from moorage_protocol import codec
 from moorage_protocol.errors import PayloadError, PayloadGone
 from moorage_protocol.messages import Finished
