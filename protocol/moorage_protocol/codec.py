@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import io
 import marshal
 import pickle
@@ -101,6 +102,10 @@ def _fill_cached(cached: Any, attributes: dict[str, Any]) -> None:
     Definitions.on_arrival(cached, {})
 
 
+def _torch_script(saved: bytes) -> Any:
+    return importlib.import_module("torch").jit.load(io.BytesIO(saved))
+
+
 def _is_importable(value: Any) -> bool:
     module = getattr(value, "__module__", "__main__")
     found = None if module == "__main__" else sys.modules.get(module)
@@ -116,6 +121,10 @@ def reduce_ordinary(value: Any) -> Any:
         attributes = {k: v for k, v in vars(value).items() if k != "cache_parameters"}
         arguments = value.__wrapped__, *map(value.cache_parameters().get, ("maxsize", "typed"))
         return _cached, arguments, attributes, None, None, _fill_cached
+    if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
+        return importlib.import_module, (value.__name__,)  # As those in `torch.backends` are.
+    if kind.__name__ == "ScriptFunction" and kind.__module__.startswith("torch"):
+        return _torch_script, (value.save_to_buffer(),)
     if kind is functools.cached_property:
         return kind, (value.func,), {"attrname": value.attrname}
     if kind is typing.NewType and not _is_importable(value):
@@ -177,7 +186,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind.__name__ == "Tensor" and kind.__module__ == "torch" and value.is_cuda:
             return _device_tensor, (value.detach().cpu(), value.requires_grad)
         if id(value) in self._own_locks:
-            return LOCKS[kind], ()
+            return LOCKS[kind], (), getattr(value, "__dict__", None) or None
         if (reduced := super().reducer_override(value)) is NotImplemented:
             reduced = reduce_ordinary(value)
             by_name = kind is FunctionType or kind is _CACHED or isinstance(value, type)

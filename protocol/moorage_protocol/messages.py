@@ -248,7 +248,7 @@ class JobKey(Record, frozen=True):
     fingerprint: Digest
     """Of the code and the arguments."""
     until_success: bool = False
-    """A job that failed or was cancelled does not count."""
+    """A job that failed does not count."""
 
 
 class Submit(Message, frozen=True):

@@ -125,6 +125,8 @@ class Preloaded(Record, frozen=True):
     """Of the top-level modules that the libraries have brought."""
     unfit: str = ""
     """A library that left it unfit to fork. It has ended."""
+    path: tuple[bytes, ...] = ()
+    """The folders that it imports from."""
 
 
 def pack(message: Record) -> bytes:

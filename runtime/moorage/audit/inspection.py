@@ -102,8 +102,7 @@ def inspect(source: Source, order: Order) -> Verification:
         found.placements = inspection.rules.placements
         inspection.signatures.end(head)
         inspection.stores.end(head.seq)
-        running = {job.ticket for job in inspection.rules.live.values() if job.on}
-        inspection.stores.output.end(head.seq, running)
+        inspection.stores.output.end(head.seq, chain.recorded_end(db)[0], inspection.rules.live)
         found.payloads += inspection.stores.output.attempts
         verdict = "ok" if source.store else db.execute("PRAGMA integrity_check(1)").fetchone()[0]
         if verdict != "ok":

@@ -1,9 +1,11 @@
 """Holding jobs' stored output to the digests in the log. It may be gone, but not altered."""
 
 import hashlib
-from collections.abc import Callable, Container
+import math
+from collections.abc import Callable, Mapping
 
 from moorage.audit.findings import Unproven
+from moorage.audit.rules import Live
 from moorage.log.chain import Damage
 from moorage.log.connection import Connection
 from moorage.log.database import has_table
@@ -40,18 +42,29 @@ class StoredOutput:
             raise Damage(seq, problem, "payload")
         self.attempts += bool(digests)
 
-    def end(self, through: int, running: Container[int]) -> None:
-        """`running` has the tickets of the attempts whose output has no digest yet."""
+    def end(self, through: int, last: int, live: Mapping[str, Live]) -> None:
+        """No output may be stored besides. The log may have grown from `through` to `last`."""
         if self._hashed_from is None:
             return
-        rows = "SELECT DISTINCT job, ticket FROM output WHERE ticket BETWEEN ? AND ?"
-        for job, ticket in self._db.execute(rows, (self._hashed_from, through)):
-            if ticket not in running:
+
+        def has_no_digest_yet(job: str, ticket: int) -> bool:
+            is_running = job in live and bool(live[job].on) and live[job].ticket == ticket
+            return is_running or through < ticket <= last
+
+        for job, ticket in self._db.execute("SELECT DISTINCT job, ticket FROM output"):
+            is_old = ticket < self._hashed_from and self._submitted(job, live) < ticket
+            if not (is_old or has_no_digest_yet(job, ticket)):
                 raise Unproven(f"job {job} has stored output that no event names", "payload")
-        parts = "SELECT DISTINCT job, ticket FROM output_parts WHERE ticket <= ?"
-        stored = self._db.execute(parts, (through,)) if self._has_parts else ()
-        if sum(ticket not in running for _, ticket in stored) != self.attempts:
+        query = "SELECT DISTINCT job, ticket FROM output_parts"
+        stored = self._db.execute(query) if self._has_parts else ()
+        if sum(not has_no_digest_yet(*attempt) for attempt in stored) != self.attempts:
             raise Unproven("output is stored that no event names", "payload")
+
+    def _submitted(self, job: str, live: Mapping[str, Live]) -> float:
+        if job in live:
+            return live[job].seq
+        row = self._db.execute("SELECT submitted FROM finished WHERE job = ?", (job,)).fetchone()
+        return row[0] if row else math.inf
 
 
 def _digest(data: bytes) -> str:

@@ -14,6 +14,7 @@ from moorage_protocol.errors import InvalidValue
 _ASSIGNMENT = re.compile(rb"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _PLAIN = re.compile(r"[\w.+-]{1,64}")
 _INTERPRETER = re.compile(r"python[\d.]*|(ba|da|z)?sh|torchrun")
+_PYTHON = re.compile(r"python[\d.]*")
 _LONGEST_SCRIPT = 1 << 20
 
 
@@ -41,6 +42,16 @@ class CommandLine(NamedTuple):
     def references(self) -> References:
         words = [*map(os.fsdecode, self.argv)]
         return references.in_shell(" ".join(words)).union(w for w in words if w.endswith(SCRIPTS))
+
+    @property
+    def python_entry(self) -> References:
+        """The script or the module that it has Python run, if that is all that it does."""
+        program, *words = map(os.fsdecode, self.argv)
+        if program.endswith(".py"):
+            return frozenset([program])
+        if not _PYTHON.fullmatch(os.path.basename(program)):
+            return frozenset()
+        return frozenset([word for word in words if not word.startswith("-")][:1])
 
     def script(self, folders: Sequence[Path]) -> tuple[int, Path] | None:
         """The first word that names a script in one of the folders, and that script."""

@@ -15,7 +15,6 @@ import zmq
 
 from moorage.client.code.project import Projects
 from moorage.client.exchange import Exchange, Watcher
-from moorage.client.fingerprints import Fingerprints
 from moorage.client.remote_files import RemoteFiles
 from moorage.errors import (
     ClientClosed,
@@ -26,6 +25,7 @@ from moorage_protocol import codec, frames, permissions
 from moorage_protocol import messages as m
 from moorage_protocol.capabilities.programs import Target
 from moorage_protocol.errors import Error
+from moorage_protocol.fingerprints import Fingerprints
 from moorage_protocol.ids import new_id
 from moorage_protocol.payloads import PayloadFiles
 from moorage_protocol.place import Place
@@ -52,7 +52,7 @@ class Connection:
         self.exchange = Exchange(self.user)
         """Only the connection's thread may change this; others go through `post`."""
         self.id = os.urandom(12)
-        self.projects = Projects(self.files, lambda: self.exchange.code_losses)
+        self.projects = Projects()
         self.fingerprints = Fingerprints(lambda ref: codec.loads(self.files.load(ref, None)))
         self.callbacks = ThreadPoolExecutor(1, "moorage-callbacks")
         self.readers = ThreadPoolExecutor(1, "moorage-reader")

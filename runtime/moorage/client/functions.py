@@ -92,9 +92,32 @@ def has_code(seen: list[CodeType | str]) -> bool:
     return CodeType in map(type, seen)
 
 
+def _unpicklable_global(function: object, seen: set[object]) -> list[str]:
+    """The names by which it reaches one."""
+    if not isinstance(function, FunctionType) or function in seen:
+        return []
+    seen.add(function)
+    for name in _inspect(function.__code__)[1]:
+        if (held := function.__globals__.get(name)) is function or type(held) in codec.LOCKS:
+            continue
+        try:
+            codec.dumps(held, [])
+        except Exception:
+            return [name, *_unpicklable_global(held, seen)]
+    return []
+
+
 def _pickle(function: Callable[..., Any], pointers: list[str | Ref]) -> Pickled:
     seen: list[CodeType | str] = []
-    data = codec.dumps(function, pointers, buffers=False, seen=seen)[0]
+    try:
+        data = codec.dumps(function, pointers, buffers=False, seen=seen)[0]
+    except Exception as error:
+        if path := _unpicklable_global(function, set()):
+            error.add_note(
+                f"{describe(function)[0]} uses {' -> '.join(path)}, which cannot be sent to a "
+                "worker. Make that inside the job, or move it to a module that the job imports."
+            )
+        raise
     return Pickled(*describe(function), b"", data, references.in_pickle(seen), has_code(seen))
 
 

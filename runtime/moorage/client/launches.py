@@ -77,7 +77,8 @@ class Launches:
         if source != (pinned, names, code):
             here, path, snapshot = pinned
             setter = code if SETS_VARIABLES in names else ""
-            if not setter and snapshot and snapshot.sets_variables(names):
+            is_unread = self._options.code is False
+            if not setter and (is_unread or (snapshot and snapshot.sets_variables(names))):
                 setter = "modules"
             launch = replace(
                 self._with_code(self._ours, snapshot),

@@ -1,7 +1,9 @@
 """From a call or a command line, and its options, to the message that submits it."""
 
+import contextlib
 import dataclasses
 import functools
+import inspect
 import math
 import operator
 import pickle
@@ -57,6 +59,15 @@ def _printable(name: str) -> str:
     return (name if name.isprintable() else ascii(name))[:256]
 
 
+def _in_order(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Sorted, unless the function can see their order."""
+    with contextlib.suppress(TypeError, ValueError):
+        parameters = inspect.signature(function).parameters.values()
+        if all(each.kind is not each.VAR_KEYWORD for each in parameters):
+            return dict(sorted(kwargs.items()))
+    return kwargs
+
+
 def _files_digest(snapshot: Snapshot | None, names: References) -> bytes:
     return snapshot.digest_for(names) if snapshot else b""
 
@@ -66,6 +77,7 @@ class Packer:
 
     def __init__(self, connection: Connection, tenant: str, options: Options) -> None:
         self._files, self._user = connection.files, connection.user
+        self._exchange = connection.exchange
         self._tenant, self._options, self._fingerprints = tenant, options, connection.fingerprints
         # A key that may not submit may store no code either, and must get the right refusal.
         may_store = not (key := connection.exchange.key) or key.role in ("client", "admin")
@@ -119,8 +131,9 @@ class Packer:
         if not options.key:
             return submit
         work = function, _files_digest(pinned.snapshot, names), options.cwd, options.env
-        # An item's arguments are part of its key.
-        return self._keyed(submit, (*work, () if item else (args, kwargs)), item)
+        return self._keyed(
+            submit, (*work, () if item else (args, _in_order(function, kwargs))), item
+        )
 
     def pin(self, function: Callable[..., Any], arguments: object) -> Pinned:
         """The code for all the jobs of a `map`. `arguments` are those of its first job."""
@@ -133,8 +146,11 @@ class Packer:
         if not (key := self._options.key):
             return submit
         work = submit.work
-        key = f"{work.session}/{key}" if work.session else f"{key}\0{item}" if item else key
         fingerprint = self._fingerprints.of(work.kind, work.service, self._options.python, content)
+        if item:  # All of its work is part of its key, so it cannot conflict.
+            key = f"{key}\0{fingerprint}\0{item}"
+        elif work.session:
+            key = f"{work.session}/{key}"
         return replace(submit, key=JobKey(key_digest(self._tenant, key), fingerprint, bool(item)))
 
     def own(
@@ -184,8 +200,8 @@ class Packer:
         submit = self._submit("command", name, code, parts, [], snapshot)
         if not self._options.key:
             return submit
-        if snapshot and not snapshot.reached_from(names):  # As with `make`, any file may run.
-            names = frozenset([ANY_MODULE])
+        if not (snapshot and snapshot.reached_from(line.python_entry)):
+            names |= {ANY_MODULE}  # As with `make` or `pytest`, any file may run.
         files = _files_digest(snapshot, names)
         return self._keyed(submit, (line.argv, files, launch.cwd, launch.env))
 
@@ -220,6 +236,8 @@ class Packer:
         session: str = "",
     ) -> Submit:
         options, last = self._options, self._last
+        if snapshot:
+            snapshot.store(self._files, self._exchange.code_losses)
         if not pointers and last and last[0] == (kind, name, code, session, snapshot):
             ref, data = self._files.store(parts)
             return Submit(replace(last[1], id=new_id(), input=ref), data)

@@ -12,7 +12,7 @@ from moorage_protocol.work import TEXT, Kind
 
 
 def _holder(ledger: Ledger, job_id: str, key: JobKey) -> Job | None:
-    """The job, unless it never ran or what it gave is gone."""
+    """The job, unless it never ran, was cancelled, or what it gave is gone."""
     state = ledger.cluster.state
     if job := state.jobs.get(job_id):
         return None if key.until_success and job.cancelling else job
@@ -21,7 +21,7 @@ def _holder(ledger: Ledger, job_id: str, key: JobKey) -> Job | None:
         return None
     outcome = entry.outcome.state
     ran = any(not a.ending or a.ending.status != "unstartable" for a in entry.job.attempts)
-    if outcome == "refused" or (outcome == "failed" and not ran):
+    if outcome in ("refused", "cancelled") or (outcome == "failed" and not ran):
         return None
     return None if key.until_success and outcome != "succeeded" else entry.job
 

@@ -10,8 +10,8 @@ import trio
 
 from moorage.audit.offline import OfflineLog
 from moorage.audit.source import open_source
-from moorage.client.connection import Connection, error_of
-from moorage.errors import Unreachable
+from moorage.client.connection import Connection
+from moorage.errors import Unreachable, error_of
 from moorage_protocol import messages as m
 from moorage_protocol.home import Home, lock_owner
 from moorage_protocol.place import Place

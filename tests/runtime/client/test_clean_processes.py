@@ -236,8 +236,20 @@ def test_a_resident_object_keeps_what_it_owns_and_serves_clients_that_name_it(ne
     assert found[1:] == (None, 7)
     assert first.submit(lambda: decimal.getcontext().prec).result() == 28
     assert first.submit(use).result() == found
-    assert new().options(resident="server").submit(use).result() == found
+    (later := new()).options(resident="server").submit(os.getpid).result()
+    assert later.options(resident="server").submit(use).result() == found
+    assert later.submit(os.getpid).result() != psutil.Process(found[0]).ppid()
     assert new().submit(use).result()[0] != found[0]
+
+
+def test_a_later_client_with_another_loader_gets_its_own_object(new):
+    def scaled(by):
+        return moorage.context().resident("scale", lambda: (by, random.random()))
+
+    first, same, other = (
+        new().options(resident="scale").submit(scaled, by).result() for by in (1, 1, 5)
+    )
+    assert (first[0], same, other[0]) == (1, first, 5)
 
 
 @pytest.mark.heavy

@@ -13,7 +13,6 @@ from moorage.client.code import changes, references
 from moorage.client.code.project import Projects
 from moorage_protocol import limits
 from moorage_protocol.errors import InvalidValue
-from moorage_protocol.payloads import PayloadFiles
 from tests.runtime.client.test_pinning import write
 
 
@@ -25,7 +24,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def pinned(tmp_path, folder):
-    projects = Projects(PayloadFiles(tmp_path), lambda: 0)
+    projects = Projects()
 
     def pinned(*names):
         snapshot = projects.get((folder,), (), False).snapshot(frozenset(names))
@@ -38,6 +37,7 @@ def pinned(tmp_path, folder):
 
 def test_only_the_users_own_python_files_are_pinned(folder, pinned):
     own = ["a.py", "pack/__init__.py", "pack/deep/b.py", "src/c.py", "local_settings.py"]
+    own += ["pack/runs/__init__.py", "pack/runs/d.py"]
     others = ["data.csv", "env/pyvenv.cfg", "env/lib/x.py", ".hidden/x.py", "runs/1/copy.py"]
     write(folder, dict.fromkeys([*own, *others], "") | {".gitignore": "runs/\nlocal_*\n"})
     (folder / "src/loop").symlink_to(folder)
@@ -113,7 +113,7 @@ def test_any_text_can_be_followed(tmp_path_factory, text):
     top = tmp_path_factory.mktemp("any")
     (top / "p").mkdir()
     (top / "p/a.py").write_bytes(text.encode())
-    projects = Projects(PayloadFiles(top), lambda: 0)
+    projects = Projects()
     snapshot = projects.get((top / "p",), (), False).snapshot(references.in_shell(text) | {"a"})
     projects.close()
     assert top / "p/a.py" in snapshot.reached_from(frozenset("a"))

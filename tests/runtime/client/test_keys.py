@@ -1,6 +1,7 @@
 """Idempotency keys: the same work is one job, and other work is never taken for it."""
 
 import concurrent.futures as cf
+import os
 import random
 import subprocess
 import sys
@@ -42,6 +43,14 @@ def test_a_constant_in_the_code_counts(keyed):
     assert keyed.submit(lambda: 0.1).result() == 0.1
     with pytest.raises(moorage.KeyConflict):
         keyed.submit(lambda: 0.2)
+
+
+def test_the_order_of_keywords_counts_only_where_it_can_be_seen(client):
+    first = client.options(key="blind").submit(pow, base=2, exp=3)
+    assert client.options(key="blind").submit(pow, exp=3, base=2).id == first.id
+    client.options(key="seeing").submit(dict, a=1, b=2)
+    with pytest.raises(moorage.KeyConflict):
+        client.options(key="seeing").submit(dict, b=2, a=1)
 
 
 def test_sessions_and_their_calls(keyed):
@@ -91,14 +100,17 @@ def work(config, data, **more):
 
 with moorage.connect(sys.argv[1]) as client:
     config, data = Config(set("some letters")), client.put(np.arange(20_000))
-    job = client.options(key="again").submit(work, config, data, **dict.fromkeys(config.names))
+    job = client.options(key="again").submit(work, config, data, names=config.names)
     print(job.id, job.result())
 """
 
 
 def test_the_same_work_from_a_new_process_is_the_same_job(client, tmp_path):
     def run(seed):
-        argv, env = [sys.executable, "main.py", client.dir], {"PYTHONHASHSEED": str(seed)}
+        argv, env = (
+            [sys.executable, "main.py", client.dir],
+            os.environ | {"PYTHONHASHSEED": str(seed)},
+        )
         return subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True)
 
     (tmp_path / "main.py").write_text(SCRIPT)
@@ -124,6 +136,11 @@ def test_a_commands_key_covers_the_files_that_it_runs(keyed, tmp_path):
     with pytest.raises(moorage.KeyConflict):
         there.run(["python", "one.py"])
     assert (first.result(), first.logs()) == (0, "1\n")
+    tool = there.options(key="a tool may run any file")
+    tool.run(["python", "-m", "trace", "--count", "one.py"])
+    (tmp_path / "two.py").write_text("")
+    with pytest.raises(moorage.KeyConflict):
+        tool.run(["python", "-m", "trace", "--count", "one.py"])
 
 
 def test_a_map_finds_its_items_by_content(keyed, tmp_path):
@@ -135,8 +152,7 @@ def test_a_map_finds_its_items_by_content(keyed, tmp_path):
     for items, size in (([1, 2, 3], 1), ([0, 1, 2, 3], 1), ([3, 5, 1, 4, 0], 2), ([2, 2], 3)):
         assert list(keyed.map(square, items, chunksize=size)) == [n * n for n in items]
     assert sorted((tmp_path / "calls").read_text().split()) == list("0122345")
-    with pytest.raises(moorage.KeyConflict):
-        list(keyed.map(abs, [2]))
+    assert list(keyed.map(lambda n: -n, [2, 3])) == [-2, -3]
 
 
 def test_equal_items_of_a_map_are_calls_of_their_own(keyed):
@@ -162,11 +178,12 @@ def test_a_map_runs_again_what_failed(keyed, tmp_path):
     assert sorted(path.name[0] for path in tmp_path.glob("*-*")) == list("01223")
 
 
-def test_what_never_ran_does_not_use_up_a_key(client, keyed, tmp_path):
+def test_what_gave_no_answer_does_not_use_up_a_key(client, keyed, tmp_path):
     refused = keyed.options(needs="bf16").submit(pow, 2, 3)
     assert isinstance(refused.exception(), moorage.Unsatisfiable)
     assert isinstance(keyed.submit(abs, refused).exception(), moorage.DependencyFailed)
     assert isinstance(keyed.run([tmp_path / "absent"]).exception(), moorage.StartFailed)
+    assert keyed.run(held_until(tmp_path / "never")).cancel()
     failed = keyed.submit(int, "x")
     assert isinstance(failed.exception(), ValueError)
     assert keyed.submit(int, "x").id == failed.id

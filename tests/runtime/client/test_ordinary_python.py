@@ -106,6 +106,31 @@ def test_pools_and_children(client, tmp_path, method):
     assert both_ways(client, tmp_path, POOLS, method) == expected
 
 
+WITH_TORCH = """
+import torch
+@torch.jit.script
+def scripted(x):
+    return x * 2
+@torch.no_grad()
+def job():
+    torch.backends.cudnn.deterministic = True
+    return scripted(torch.ones(2)).tolist(), torch.is_grad_enabled()
+ARGUMENTS = ()
+"""
+
+
+@pytest.mark.heavy
+def test_pytorchs_decorators_and_backends(client, tmp_path):
+    assert both_ways(client, tmp_path, WITH_TORCH) == "([2.0, 2.0], False)"
+
+
+def test_a_global_that_cannot_be_sent_is_named(client):
+    names = {"__name__": "script"}
+    exec("ROWS = (n for n in [1])\ndef read(): return ROWS\ndef job(): return read()", names)
+    with pytest.raises(TypeError, match="job uses read -> ROWS, which cannot be sent"):
+        client.submit(names["job"])
+
+
 def test_thousands_of_arrays_need_no_open_file_each(client):
     def lower_the_limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))

@@ -225,3 +225,46 @@ def test_a_client_goes_on_after_another_has_erased_its_code(client, project):
     assert not [p for p in (client.dir / "code").rglob("train.py") if "unique" in p.read_text()]
     client.status()
     assert output(client.run(["python", "train.py"])) == "unique to this test\n"
+
+
+def test_a_lazy_map_goes_on_after_its_code_was_erased(client, project):
+    write(project, {"lazy.py": ""})
+    results = client.options(name="lazy").map(abs, [1, 2, 3], buffersize=1)
+    client.job(client.jobs(name="lazy")[0]).result()
+    client.erase(client.jobs(name="lazy"), wait=True)
+    assert list(results) == [1, 2, 3]
+
+
+def test_each_edit_of_a_script_without_an_ending_is_seen(client, project):
+    for number in range(3):
+        write(project, {"train": f"#!/usr/bin/env python\nprint({number})"})
+        assert output(client.run(["./train"])) == f"{number}\n"
+
+
+@pytest.mark.parametrize("own_name", ["$0", "${BASH_SOURCE[0]}"])
+def test_a_shell_script_that_runs_does_not_see_an_edit(client, project, tmp_path, own_name):
+    def script(word):
+        waiting = f"echo up; until [ -e {tmp_path}/go ]; do sleep 0.02; done"
+        return f'#!/bin/bash -e\n{waiting}\necho {word} "$@" $(cd $(dirname {own_name}); pwd)\n'
+
+    write(project, {"run.sh": script("old")})
+    job = client.run(["./run.sh", "a  b"])
+    next(job.logs(follow=True))
+    write(project, {"run.sh": script("new")})
+    (tmp_path / "go").touch()
+    assert (output(job), os.listdir(project)) == (f"up\nold a  b {project}\n", ["run.sh"])
+
+
+def test_files_that_are_executed_as_text_or_by_pytest_are_pinned(gate, project):
+    def version(number):
+        files = {"config.py": f"RATE = {number}", "test_a.py": f"def test(): assert {number} == 1"}
+        write(project, files | {"train.py": "exec(open('config.py').read()); print(RATE)"})
+
+    version(1)
+    run = gate.held.options(env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}).run
+    jobs = run(["python", "train.py"]), run(["python", "-m", "pytest", "-q"])
+    reader = run(["python", "-c", "print(open('config.py').read())"])
+    version(2)
+    gate.open()
+    assert (output(jobs[0]), output(reader)) == ("1\n", "RATE = 2\n")
+    assert "1 passed" in output(jobs[1])

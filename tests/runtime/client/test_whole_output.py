@@ -88,6 +88,9 @@ def printed(tmp_path_factory):
         "INSERT INTO output SELECT job, ticket, stop, 1, x'78' FROM output_parts WHERE size < 999",
         "INSERT INTO output SELECT job, ticket + 1, 0, 1, x'78' FROM output_parts WHERE size < 999",
         "UPDATE output_parts SET ticket = ticket + 1 WHERE size < 999",
+        "INSERT INTO output SELECT job, 0, 0, 1, x'78' FROM output_parts WHERE size < 999",
+        "INSERT INTO output SELECT job, 1e6, 0, 1, x'78' FROM output_parts WHERE size < 999",
+        "UPDATE output_parts SET ticket = 1e6 WHERE size < 999",
         "a line in a file",
     ],
 )

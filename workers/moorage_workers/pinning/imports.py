@@ -7,6 +7,7 @@ So `__file__` is in the project, and data beside it is live. Importing this modu
 from __future__ import annotations
 
 import _imp
+import builtins
 import io
 import linecache
 import os
@@ -74,6 +75,8 @@ def _from_snapshot(method: Callable[[Any, str], Any]) -> Callable[[Any, str], An
     def read(loader: Any, name: str) -> Any:
         stored = stored_file(loader.path)
         if not stored:
+            if name == "_pytest.debugging":  # By now it has imported its rewriter.
+                _pin_pytest(sys.modules.get("_pytest.assertion.rewrite"))
             return method(loader, name)
         used.add(stored[len(_snapshot) :])
         twin = object.__new__(type(loader))
@@ -84,6 +87,47 @@ def _from_snapshot(method: Callable[[Any, str], Any]) -> Callable[[Any, str], An
         return found
 
     return read
+
+
+def _pin_pytest(rewriter: Any) -> None:
+    """It reads tests and `conftest.py` by itself, and keeps their bytecode."""
+    if not (hasattr(rewriter, "_rewrite_test") and hasattr(rewriter, "_read_pyc")):
+        return
+    rewrite, read_cached = rewriter._rewrite_test, rewriter._read_pyc
+
+    def rewrite_pinned(path: Any, *rest: Any) -> Any:
+        status, code = rewrite(type(path)(stored_file(str(path)) or path), *rest)
+        _imp._fix_co_filename(code, str(path))  # type: ignore[attr-defined]
+        return status, code
+
+    def read_unless_pinned(path: Any, *rest: Any) -> Any:
+        return None if stored_file(str(path)) else read_cached(path, *rest)
+
+    rewriter._rewrite_test, rewriter._read_pyc = rewrite_pinned, read_unless_pinned
+
+
+class _Open:
+    """For `exec(open("config.py").read())`. Other readers, such as formatters, get the live file.
+
+    It is no function, since that would become a method where a class keeps `open`.
+    """
+
+    def __init__(self, real: Any) -> None:
+        self.__wrapped__, self.__name__, self.__qualname__ = real, "open", "open"
+        self.__module__, self.__doc__ = "io", real.__doc__
+
+    def __reduce__(self) -> str:
+        return "open"
+
+    def __call__(self, file: Any, mode: str = "r", *rest: Any, **more: Any) -> Any:
+        path = os.fspath(file) if isinstance(file, os.PathLike) else file
+        if isinstance(path, str) and path.endswith(".py") and mode in ("r", "rb", "rt"):
+            frame: Any = sys._getframe(1)
+            while frame.f_back and frame.f_globals.get("__name__", "").startswith("pathlib"):
+                frame = frame.f_back
+            if "exec" in frame.f_code.co_names:
+                file = stored_file(path) or file
+        return self.__wrapped__(file, mode, *rest, **more)
 
 
 class _Finder(machinery.FileFinder):
@@ -179,6 +223,7 @@ def _install() -> None:
     if hasattr(io, "open_code"):  # For runpy, pdb and the profilers.
         open_code = io.open_code
         io.open_code = lambda path: open_code(stored_file(path) or path)
+    builtins.open = io.open = _Open(io.open)
     update = linecache.updatecache
 
     def pinned_lines(filename: str, module_globals: Any = None) -> list[str]:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from moorage_protocol import codec, payloads
 from moorage_protocol.context import Context, Current
 from moorage_protocol.errors import Error, PayloadError
-from moorage_protocol.launch import REUSABLE
+from moorage_protocol.launch import REUSABLE, decode_launch
 from moorage_protocol.limits import MIB
 from moorage_protocol.messages import Replay
 from moorage_protocol.payloads import Part, error_text
@@ -35,6 +35,11 @@ if TYPE_CHECKING:
 
 _LEAK = 256 * MIB
 _SPARE = 8 * MIB
+
+
+@functools.lru_cache(maxsize=1)
+def _client_of(launch: bytes) -> bytes:
+    return decode_launch(launch).client
 
 
 class Caller:
@@ -187,6 +192,7 @@ class Caller:
             parts = self.files.load(ref, data)
             if launching:
                 self._surroundings.enter(parts[0], launching)
+                self._residents.client = _client_of(bytes(parts[0]))
         except Error as error:
             raise Halt("unstartable", str(error)) from None
         return parts

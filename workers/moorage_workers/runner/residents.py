@@ -1,12 +1,14 @@
 """Objects that stay loaded from job to job. Past a budget, the least recently used goes."""
 
 import gc
+import os
 import sys
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from moorage_protocol.errors import InvalidValue
+from moorage_protocol.fingerprints import Fingerprints
 from moorage_workers.backends.hygiene import DeviceHygiene
 from moorage_workers.runner.reuse import Belongings, Reuse
 
@@ -19,6 +21,17 @@ class _Entry(NamedTuple):
     value: Any
     size: int
     belongings: Belongings
+    loader: str
+    """Its fingerprint."""
+    client: bytes
+    """The latest that took it."""
+
+
+def _fingerprint(loader: Callable[[], Any]) -> str:
+    try:
+        return Fingerprints(lambda _: None).of(loader)
+    except Exception:  # It holds what cannot be compared, so it equals no other.
+        return os.urandom(16).hex()
 
 
 class Residents:
@@ -30,6 +43,8 @@ class Residents:
         self._budget = 0
         self._lock = threading.RLock()
         self.size = 0
+        self.client = b""
+        """That of the running job."""
 
     def sizes(self) -> tuple[tuple[str, int], ...]:
         if not self._objects:
@@ -50,6 +65,12 @@ class Residents:
             raise InvalidValue(f"a resident's key must be a short line of text, not {key!r}")
         with self._lock:
             entry = self._objects.pop(key, None)
+            if entry and entry.client != self.client:  # Its script may have been edited since.
+                if entry.loader == _fingerprint(loader):
+                    entry = entry._replace(client=self.client)
+                else:
+                    self.size, entry = self.size - entry.size, None
+                    self._collect()
             if entry and key not in self._taken:
                 self._reuse.use_resident(entry.belongings)
             self._in_use.add(key)
@@ -60,6 +81,7 @@ class Residents:
             return entry.value
 
     def _load(self, loader: Callable[[], Any]) -> _Entry:
+        fingerprint = _fingerprint(loader)
         while True:
             before = self._unaccounted()
             try:
@@ -72,7 +94,7 @@ class Residents:
                 if not self._device:  # Pages that nothing has touched yet do not show.
                     size = max(size, int(getattr(value, "nbytes", 0) or sys.getsizeof(value)))
                 self.size += size
-                return _Entry(value, size, belongings)
+                return _Entry(value, size, belongings, fingerprint, self.client)
             self._collect()
 
     def _unaccounted(self) -> int:

@@ -45,7 +45,8 @@ def _preload(modules: tuple[str, ...], own: set[str]) -> pipe.Preloaded:
         if not _is_fit_to_fork():
             return pipe.Preloaded((), name)
     gc.freeze()  # Or each runner's first collection would copy every page.
-    return pipe.Preloaded(tuple(name for name in sys.modules.keys() - own if "." not in name))
+    names = tuple(name for name in sys.modules.keys() - own if "." not in name)
+    return pipe.Preloaded(names, path=tuple(map(os.fsencode, sys.path)))
 
 
 def _take_mark(mark: str) -> None:

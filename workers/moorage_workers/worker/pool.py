@@ -55,9 +55,9 @@ class Pool:
 
     def idle_for(self, attempt: Attempt) -> Runner | None:
         """The latest that can take it, of those with its resident object if there are any."""
-        key, resident = key_of(attempt), attempt.dispatch.work.resident
+        resident = attempt.dispatch.work.resident
         idle = [runner for runner in self._idle() if runner.has_code_of(attempt)]
-        own = [runner for runner in idle if runner.key == key]
+        own = [runner for runner in idle if runner.serves(attempt)]
         warm = [r for r in idle if resident in dict(r.residents) and _may_take_over(attempt, r)]
         return ([r for r in warm if r in own] or warm or own)[-1] if warm or own else None
 

@@ -12,7 +12,7 @@ import msgspec
 
 from moorage_protocol.capabilities.profile import DeviceProfile
 from moorage_protocol.capabilities.programs import target_of
-from moorage_protocol.launch import Launch
+from moorage_protocol.launch import Launch, decode_launch
 from moorage_protocol.work import Ending
 from moorage_workers import pipe
 from moorage_workers.worker.attempt import Attempt, Site
@@ -65,7 +65,7 @@ class Runner:
         self.workspace = workspace = Workspace(site, first, launch)
         is_copied = workspace.private or launch.snapshot_path
         self._only_snapshot = first.snapshot if is_copied else None
-        self._is_outdated = self._has_finished_one = False
+        self._is_outdated = self._has_finished_one = self._has_changed_client = False
         self.attempts: deque[Attempt] = deque()
         self.residents: tuple[tuple[str, int], ...] = ()
         self.used = time.monotonic()
@@ -112,6 +112,17 @@ class Runner:
             )
         )
         self.flush()
+
+    def serves(self, attempt: Attempt) -> bool:
+        """As its client's own runner. One that has served several takes only its objects' jobs."""
+        if self._has_changed_client and attempt.dispatch.work.resident not in dict(self.residents):
+            return False
+        return self.key == key_of(attempt)
+
+    def adopt(self, attempt: Attempt) -> None:
+        if (key := key_of(attempt)) != self.key:
+            self._has_changed_client |= decode_launch(attempt.launch).client != self.launch.client
+            self.key = key
 
     def has_code_of(self, attempt: Attempt) -> bool:
         """Or can change to it. The runner declines if it has imported a file that differs."""

@@ -15,7 +15,7 @@ from moorage_workers.worker.attempt import Attempt, Reason, Site
 from moorage_workers.worker.command import Command
 from moorage_workers.worker.pool import Pool
 from moorage_workers.worker.ranks import Holder, only_holds
-from moorage_workers.worker.runner import Runner, key_of
+from moorage_workers.worker.runner import Runner
 from moorage_workers.worker.session import Session
 from moorage_workers.worker.texts import Texts
 
@@ -219,7 +219,7 @@ class Station:
             if runner.attempts and runner.with_device:
                 is_line = len(runner.attempts) == self._holds["whole"] and not runner.ending
                 has_code = runner.attempts[-1].snapshot == attempt.snapshot
-                if not (is_line and has_code) or runner.key != key_of(attempt):
+                if not (is_line and has_code) or not runner.serves(attempt):
                     return None
                 runner.give(attempt, self.pool.budget(attempt, runner))
                 return runner
@@ -243,7 +243,7 @@ class Station:
             self._sessions[attempt.dispatch.ticket] = session
             return session
         if runner:
-            runner.key = key_of(attempt)
+            runner.adopt(attempt)
         elif pool.templates.is_starting:
             return None
         runner = runner or pool.spawn(attempt)

@@ -38,7 +38,7 @@ class Template:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._socket.setblocking(False)
         self.modules: set[str] = set()
-        self._names: tuple[str, ...] = ()
+        self._known = pipe.Preloaded(())
         self._unanswered = 0
         self.unfit = ""
         self.ending = False
@@ -73,7 +73,8 @@ class Template:
 
     def hides(self, folders: Iterable[bytes]) -> bool:
         """Whether it has imported something under the name of a module in these folders."""
-        stems = [os.path.join(os.fsdecode(f), name) for f in folders for name in self._names]
+        others = (os.fsdecode(folder) for folder in folders if folder not in self._known.path)
+        stems = [os.path.join(folder, name) for folder in others for name in self._known.names]
         return any(os.path.exists(stem + end) for stem in stems for end in (".py", "/__init__.py"))
 
     def fork(self, mark: str, descriptors: Sequence[int]) -> int | None:
@@ -105,7 +106,7 @@ class Template:
             self.end()
             return
         self._unanswered -= 1
-        self._names, self.unfit = answer.names, answer.unfit
+        self._known, self.unfit = answer, answer.unfit
         self.ending |= bool(answer.unfit)
 
     def _exited(self) -> None:

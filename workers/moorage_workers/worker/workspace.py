@@ -4,6 +4,7 @@ import logging
 import marshal
 import os
 import re
+import shlex
 import subprocess
 import sys
 from collections.abc import Callable
@@ -19,6 +20,14 @@ log = logging.getLogger("moorage")
 T = TypeVar("T")
 _SHELL = re.compile(rb"(.*/)?(ba|da|z|k)?sh")
 _PATIENCE = 20.0
+
+
+def _ends_with_shell(words: list[bytes]) -> bool:
+    """With or without options, as in `bash -x`."""
+    for word in reversed(words):
+        if not word.startswith(b"-") or b"c" in word:
+            return bool(_SHELL.fullmatch(word))
+    return False
 
 
 class Workspace:
@@ -90,15 +99,24 @@ class Workspace:
 
     def argv(self, cwd: bytes) -> list[bytes]:
         launch, argv = self._launch, list(self._launch.argv)
-        for index in launch.snapshot_args:
+        for index in launch.snapshot_args[:1]:
             stored, path = self.places.stored(argv[index]), self.places.of_name(argv[index])
-            # Python is pinned from within. A shell, and the system's exec, read what is there.
-            is_run = index == 0 or any(map(_SHELL.fullmatch, argv[:index]))
-            is_pinned = path.endswith(b".py") and (index or os.access(path, os.X_OK))
-            if is_run and not is_pinned and self._as_user(copies.differs, stored, path):
-                path = self._copy_beside(stored, path)
             typed = launch.script_as_typed
             argv[index] = typed if os.path.normpath(os.path.join(cwd, typed)) == path else path
+            with open(stored, "rb") as file:
+                text = file.read()
+            first = text.partition(b"\n")[0]
+            before = argv[:index] or (first[2:].split() if first.startswith(b"#!") else [])
+            if not _ends_with_shell(before):
+                # Python is pinned from within, once the system has found its script.
+                is_pinned = index or (b"python" in first and os.access(path, os.X_OK))
+                if not is_pinned and self._as_user(copies.differs, stored, path):
+                    argv[index] = self._copy_beside(stored, path)
+            elif b"BASH_SOURCE" in text:  # That is set only for a file.
+                argv[index] = self._copy_beside(stored, path)
+            else:  # A shell reads its script as it goes, so not the live one. `$0` stays.
+                run = f'eval "$(cat {shlex.quote(os.fsdecode(stored))})"'
+                argv[:index] = [*before, b"-c", os.fsencode(run)]
         return argv
 
     def _copy_beside(self, stored: bytes, path: bytes) -> bytes:

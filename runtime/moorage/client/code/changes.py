@@ -20,6 +20,8 @@ class Changes:
     def __init__(self) -> None:
         self._count = 0
         self._whole: set[int] = set()
+        self.names: set[str] = set()
+        """Of the files that count although they do not end as scripts do."""
         self._poll = select.poll()
         self._notices: INotify | None = None
         self._is_blind = False
@@ -42,6 +44,7 @@ class Changes:
             self._count += any(
                 not event.name
                 or event.wd in self._whole
+                or event.name in self.names
                 or event.name.endswith((*SCRIPTS, ".gitignore"))
                 or (event.mask & flags.ISDIR and not event.name.startswith((".", "__pycache__")))
                 for event in self._notices.read(0)

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from moorage.client.code import shipped, sources
@@ -17,7 +17,6 @@ from moorage.client.code.snapshot import Snapshot, Source
 from moorage_protocol import limits
 from moorage_protocol.errors import InvalidValue
 from moorage_protocol.launch import CodeRoot
-from moorage_protocol.payloads import PayloadFiles
 from moorage_protocol.units import show_bytes
 
 _PINNED = b".pinned"
@@ -26,7 +25,6 @@ _SETTLED_NS = 2 * 10**9
 _RESCAN_SECONDS = 1.0
 _RESCAN_SHARE = 100
 """Another host's edits on a network file system bring no notice, so it also looks this often."""
-_TOUCH_SECONDS = 3600.0
 _PROJECTS = 32
 _CHECKED = 4096
 
@@ -45,9 +43,10 @@ class _Scan:
 
     def add(self, path: Path, most_bytes: int, most_files: int) -> Source:
         if path not in self.read:
-            if path.is_symlink():
-                target = path.resolve()
-                self._changes.watch(target.parent, all_files=target.suffix != ".py")
+            if (target := path.resolve() if path.is_symlink() else path) is not path:
+                self._changes.watch(target.parent)
+            if target.suffix != ".py":
+                self._changes.names.add(target.name)
             status = path.stat()
             if self.size + status.st_size > most_bytes or len(self.read) >= most_files:
                 raise _TooLarge(path)
@@ -78,8 +77,7 @@ class Project:
         self._latest: Snapshot | None = None
         self._modules = 0
         self._count = -1
-        self._scan_at = self._touch_at = 0.0
-        self._losses = 0
+        self._scan_at = 0.0
 
     def snapshot(self, names: References) -> Snapshot | None:
         """For work with these references. None if it has no files of the user's."""
@@ -92,11 +90,6 @@ class Project:
                 self._scan()
                 self._count, took = count, time.monotonic() - now
                 self._scan_at = now + max(_RESCAN_SECONDS, took * _RESCAN_SHARE)
-            if self._latest and (now > self._touch_at or projects.losses() != self._losses):
-                losses = projects.losses()
-                projects.files.forget()
-                self._latest.store(projects.files)
-                self._touch_at, self._losses = now + _TOUCH_SECONDS, losses
             return self._latest
 
     def _add_seeds(self, names: References, is_stale: bool) -> bool:
@@ -141,22 +134,20 @@ class Project:
                     scan.add(path, *most)
         found = {path: source for path, (_, source) in scan.read.items()}
         if found != (self._latest.sources if self._latest else {}):
-            losses = self._projects.losses()
-            self._projects.files.forget()
-            roots = self._roots(tops, found)
-            self._latest = Snapshot(roots, found, self._projects.files) if found else None
-            self._touch_at, self._losses = time.monotonic() + _TOUCH_SECONDS, losses
+            self._latest = Snapshot(self._roots(tops, found), found) if found else None
         self._known = scan.read
 
     def _add_needed(self, scan: _Scan) -> None:
         """What the work names, and what that names in turn, wherever it lies."""
         watch = functools.cache(self._projects.changes.watch)
-        anywhere = functools.cache(lambda name: list(sources.resolve(name, self._folders)))
+        folders = [*self._folders, *(top / "src" for top in self._folders)]
+        folders += (folder for top in self._named for folder in shipped.import_folders(top))
+        anywhere = functools.cache(lambda name: list(sources.resolve(name, folders)))
         beside = functools.cache(lambda name, folder: list(sources.resolve(name, [folder])))
         waiting, seen = list(self._seeds), set(self._seeds)
         while waiting:
             path = waiting.pop()
-            if path not in scan.read and (self._is_named(path) or not os.access(path, os.R_OK)):
+            if path not in scan.read and not os.access(path, os.R_OK):
                 continue
             watch(path.parent)
             for name in scan.add(path, limits.SNAPSHOT, limits.SNAPSHOT_FILES).references:
@@ -172,7 +163,8 @@ class Project:
             for top in self._named
         ]
         own: list[Path] = []
-        for folder in sorted({path.parent for path in paths if not self._is_named(path)}):
+        unnamed = (path for path in paths if not self._is_named(path))
+        for folder in sorted({path.parent if path.parent.name else path for path in unnamed}):
             if not any(map(folder.is_relative_to, own)):
                 around = [top for top in tops if folder.is_relative_to(top) and top.name]
                 own.append(min(around, default=folder))
@@ -194,10 +186,9 @@ def _too_large(path: Path, scan: _Scan, is_named: bool) -> InvalidValue:
 
 
 class Projects:
-    """One client's. `losses` counts the times that the store may have lost a snapshot."""
+    """One client's."""
 
-    def __init__(self, files: PayloadFiles, losses: Callable[[], int]) -> None:
-        self.files, self.losses = files, losses
+    def __init__(self) -> None:
         self.changes = Changes()
         self.lock = threading.RLock()
         self.get = functools.lru_cache(maxsize=_PROJECTS)(functools.partial(Project, self))

@@ -22,10 +22,18 @@ _COMMENT = re.compile(r"#.*")
 _SCRIPT = re.compile(r"(?<![\w./-])[\w./-]+\.(?:py|sh)\b")
 _MODULE_OPTION = re.compile(r"-m[\s\"',]+([\w.]+)")
 _WORD = re.compile(r"(?<![\w.])[^\W\d][\w.]*")
-_DYNAMIC = ("import_module", "__import__", "run_module", "run_path", "spec_from_file_location")
+_DYNAMIC = (
+    *("import_module", "__import__", "run_module", "run_path", "spec_from_file_location"),
+    *("exec", "locate", "resolve_name", "instantiate", "fromfile", "entry_points", "ImportString"),
+    *("pickle", "dill", "joblib", "weights_only"),
+)
+"""These load code by a name that may come from anywhere: a configuration, or a pickle."""
+_DYNAMIC_CALL = re.compile(rf"(?:{'|'.join(_DYNAMIC)})\b")
 _SETTERS = ("putenv", "unsetenv", "load_dotenv")
 _WRITE = re.compile(
-    r"environb?(?:\[[^\n]{0,200}\]\s*[+|]?=(?!=)|\s*\|=|\.(?:update|setdefault|pop)\b)"
+    r"environb?(?:\[[^\n]{0,200}\]\s*[+|]?=(?!=)|\s*\|=|\.(?:update|setdefault|pop)\b"
+    r"|[ \t]*(?:$|[,#;]))",  # Or it is given another name.
+    re.MULTILINE,
 )
 _READS = ("get", "copy", "items", "keys")
 
@@ -44,7 +52,7 @@ def in_source(text: str) -> References:
         if package:
             stem = package if package.endswith(".") else f"{package}."
             found.update([package], (stem + n for n in _WORD.findall(_COMMENT.sub("", names))))
-    if any(word in text for word in _DYNAMIC):
+    if any(not text[m.start() - 1 : m.start()].isalnum() for m in _DYNAMIC_CALL.finditer(text)):
         found.add(ANY_MODULE)
     if any(word in text for word in _SETTERS) or _WRITE.search(text):
         found.add(SETS_VARIABLES)
@@ -82,14 +90,14 @@ def _in_bytecode(whole: CodeType) -> References:
         steps, package = list(dis.get_instructions(code)), ""
         for index, step in enumerate(steps):
             value = step.argval
+            if isinstance(value, str) and value in _DYNAMIC:
+                found.add(ANY_MODULE)
             if step.opname == "IMPORT_NAME":
                 found.add(package := value)
             elif step.opname == "IMPORT_FROM":
                 found.add(f"{package}.{value}")
             elif step.opname == "LOAD_CONST" and isinstance(value, str):
                 found.update(_scripts(value))
-            elif value in _DYNAMIC:
-                found.add(ANY_MODULE)
             elif value in _SETTERS or (
                 value in ("environ", "environb") and not _only_reads(steps[index + 1 : index + 3])
             ):

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import sys
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,10 @@ from moorage.client.code import references
 from moorage.client.code.references import ANY_MODULE, SCRIPTS, SETS_VARIABLES, References
 from moorage_protocol.launch import CodeRoot, SnapshotFile
 from moorage_protocol.payloads import SALT, PayloadFiles
+from moorage_protocol.work import Ref
+
+_TOUCH_SECONDS = 3600.0
+"""The coordinator sweeps a file that no job holds only after a day."""
 
 
 @dataclass(frozen=True)
@@ -31,31 +36,39 @@ class Source:
 
 
 class Snapshot:
-    def __init__(
-        self, roots: tuple[CodeRoot, ...], sources: dict[Path, Source], files: PayloadFiles
-    ) -> None:
-        """Each source is under one of the roots. It is stored at once."""
+    ref: Ref
+    """Once it is stored."""
+
+    def __init__(self, roots: tuple[CodeRoot, ...], sources: dict[Path, Source]) -> None:
+        """Each source is under one of the roots."""
         self.roots, self.sources = roots, sources
         self.names: dict[Path, bytes] = {}
+        self._within: dict[Path, bytes] = {}
         self._shipped: set[Path] = set()
         for path in sources:
             whole = os.fsencode(path)
-            root = next(r for r in roots if (whole + b"/").startswith(r.path.rstrip(b"/") + b"/"))
-            self.names[path] = os.path.normpath(root.name + b"/" + whole[len(root.path) :])
+            root = next(root for root in roots if (whole + b"/").startswith(root.path + b"/"))
+            self._within[path] = whole[len(root.path) :]
+            self.names[path] = root.name + self._within[path]
             if root.shipped:
                 self._shipped.add(path)
-        self.store(files)
+        self._stored = -1, 0.0
         self.sets_variables = functools.lru_cache(maxsize=256)(self._sets_variables)
         self.digest_for = functools.lru_cache(maxsize=256)(self._digest_for)
 
-    def store(self, files: PayloadFiles) -> None:
+    def store(self, files: PayloadFiles, losses: int) -> None:
+        """Before each job. `losses` counts the times that the store may have lost a snapshot."""
+        if losses == self._stored[0] and time.monotonic() < self._stored[1]:
+            return
         order = sorted(self.sources, key=self.names.__getitem__)
         listing = [SnapshotFile(self.names[path], self.sources[path].executable) for path in order]
         parts = [msgspec.msgpack.encode(listing), *(self.sources[path].content for path in order)]
         # Unsalted, so that equal code is stored and unpacked once, whoever sends it.
         self.ref = files.ref_of(parts, bytes(SALT))
+        files.forget()
         if not files.touch(self.ref):
             files.store_file(parts, bytes(SALT))
+        self._stored = losses, time.monotonic() + _TOUCH_SECONDS
 
     @functools.cached_property
     def _by_name(self) -> dict[str, list[Path]]:
@@ -98,8 +111,6 @@ class Snapshot:
 
     def _digest_for(self, names: References) -> bytes:
         """Of the files that such work may run. It does not depend on where the project lies."""
-        sources = (self.sources[path] for path in self.reached_from(names) | self._shipped)
-        each = (
-            hashlib.sha256(os.fsencode(s.path.name) + b"/" + s.content).digest() for s in sources
-        )
-        return b"".join(sorted(each))
+        paths = self.reached_from(names) | self._shipped
+        named = (self._within[path] + b"\0" + self.sources[path].content for path in paths)
+        return b"".join(sorted(hashlib.sha256(each).digest() for each in named))

@@ -153,7 +153,7 @@ def nearby(roots: Iterable[Path], visit: Visit) -> Iterator[Path]:
         spent[plain] += _OPENING
         left -= _OPENING * bool(plain)
         if folder not in tops and (
-            is_ignored(folder, True, rules)
+            (plain and is_ignored(folder, True, rules))
             or any(os.path.exists(f"{folder}/{mark}") for mark in _FOREIGN_MARKS)
         ):
             continue

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moorage.client.fingerprints import Fingerprints
 from moorage_protocol.errors import InvalidValue
+from moorage_protocol.fingerprints import Fingerprints
 
 of = Fingerprints(lambda _: None).of
 ATOMS = st.none() | st.booleans() | st.integers() | st.text() | st.binary() | st.floats(-9, 9)
@@ -47,6 +47,7 @@ def holding(default):
 def test_what_could_change_a_result_counts():
     zeros = np.zeros(4)
     different = [
+        *({"a": 1, "b": 2}, {"b": 2, "a": 1}),
         *(1, 1.0, True, "1", b"1", bytearray(b"1"), [1], (1,), {1}, frozenset([1]), 0.0, -0.0),
         *(zeros, zeros.reshape(2, 2), zeros.astype(int), zeros + 1, np.ma.array(zeros, mask=True)),
         *([adding(1), adding(2)], [adding(2), adding(1)], holding(1), holding(2), holding(1)(3)),
@@ -59,9 +60,7 @@ def test_what_could_change_a_result_counts():
 def test_layout_order_and_identity_do_not_count():
     grid = np.arange(12).reshape(3, 4)
     assert of(grid.T) == of(grid.T.copy()) == of(np.asfortranarray(grid.T))
-    assert of({"a": 1, "b": 2}, holding(1)(), adding(1)) == of(
-        {"b": 2, "a": 1}, holding(1)(), adding(1)
-    )
+    assert of({1, 9}, holding(1)(), adding(1)) == of({9, 1}, holding(1)(), adding(1))
 
 
 def test_cycles_and_shared_parts_cost_no_more_than_their_size():

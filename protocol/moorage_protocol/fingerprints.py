@@ -1,4 +1,4 @@
-"""A digest of some work that is the same in every process, for telling what a key was used for.
+"""A digest of some work that is the same in every process, for telling whether it is the same work.
 
 A pickle will not do: equal values pickle differently, by the order of sets, by what they share,
 and by the ids that cloudpickle gives to classes. This follows the same reductions, but not those.
@@ -8,9 +8,11 @@ import copyreg
 import functools
 import hashlib
 import io
+import itertools
 import marshal
 import pickle
 import sys
+import threading
 import typing
 import weakref
 from collections.abc import Callable, Iterable
@@ -73,9 +75,8 @@ class _Walk:
             if _ATOMS.issuperset(map(type, value)):
                 return _hash("atoms", marshal.dumps(value, _WITHOUT_SHARING))
             return self._all(kind.__name__, value)
-        if kind is dict:
-            keys = sorted(((self.of(key), key) for key in value), key=lambda pair: pair[0])
-            return _hash("dict", *(digest + self.of(value[key]) for digest, key in keys))
+        if kind is dict:  # Its order can decide a result.
+            return self._all("dict", itertools.chain.from_iterable(value.items()))
         if isinstance(value, set | frozenset):
             members = sorted(map(self.of, value))
             return _hash("set", self.of(kind), self.of(getattr(value, "__dict__", None)), *members)
@@ -98,7 +99,7 @@ class _Walk:
         if isinstance(value, ModuleType) or kind is typing.TypeVar:
             return _hash(f"{kind.__name__} {value.__name__}")
         if kind in _CACHES:
-            return _hash(kind.__name__)
+            return self._all(kind.__name__, [vars(value) if kind is threading.local else None])
         if kind is not FunctionType and not isinstance(value, type):
             return None
         reduced = self._pickler.reducer_override(value)
@@ -106,9 +107,12 @@ class _Walk:
             return _hash(f"{value.__module__}:{value.__qualname__}")
         if kind is not FunctionType:
             own = {name: each for name, each in vars(value).items() if name not in _DERIVED}
-            return self._all(f"class {value.__qualname__}", (kind, value.__bases__, own))
+            return self._all(
+                f"class {value.__qualname__}", (kind, value.__bases__, sorted(own.items()))
+            )
         held = value.__defaults__, value.__kwdefaults__, value.__closure__, vars(value)
-        return self._all("function", (value.__code__, reduced[2][1]["__globals__"], *held))
+        used = sorted(reduced[2][1]["__globals__"].items())
+        return self._all("function", (value.__code__, used, *held))
 
     def _array(self, value: Any) -> bytes | None:
         """Whatever its layout and its device."""
