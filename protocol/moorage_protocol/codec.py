@@ -21,6 +21,7 @@ import cloudpickle
 from moorage_protocol.context import Current
 from moorage_protocol.errors import Error
 from moorage_protocol.payloads import Part, error_text
+from moorage_protocol.torch_pickling import reduce_compiled
 from moorage_protocol.work import Ref
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -102,10 +103,6 @@ def _fill_cached(cached: Any, attributes: dict[str, Any]) -> None:
     Definitions.on_arrival(cached, {})
 
 
-def _torch_script(saved: bytes) -> Any:
-    return importlib.import_module("torch").jit.load(io.BytesIO(saved))
-
-
 def _is_importable(value: Any) -> bool:
     module = getattr(value, "__module__", "__main__")
     found = None if module == "__main__" else sys.modules.get(module)
@@ -123,8 +120,6 @@ def reduce_ordinary(value: Any) -> Any:
         return _cached, arguments, attributes, None, None, _fill_cached
     if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
         return importlib.import_module, (value.__name__,)  # As those in `torch.backends` are.
-    if kind.__name__ == "ScriptFunction" and kind.__module__.startswith("torch"):
-        return _torch_script, (value.save_to_buffer(),)
     if kind is functools.cached_property:
         return kind, (value.func,), {"attrname": value.attrname}
     if kind is typing.NewType and not _is_importable(value):
@@ -136,7 +131,7 @@ def reduce_ordinary(value: Any) -> Any:
         home = sys.modules.get(module[0])
         if value is getattr(home, module[1], None):
             return getattr, (home, module[1])
-    return NotImplemented
+    return NotImplemented if kind is FunctionType else reduce_compiled(value)
 
 
 def _fill_class(kind: type, filling: tuple[Callable[[type, Any], None], Any]) -> None:
@@ -194,6 +189,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.seen.append(str(value.__module__))
             return reduced
         if kind is FunctionType:
+            if (compiled := reduce_compiled(value)) is not NotImplemented:
+                return compiled
             return self._reduce_function(value, reduced)
         if isinstance(value, type) and len(reduced) == 6:
             self._allow_locks(vars(value).values())

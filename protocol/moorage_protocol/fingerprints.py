@@ -23,6 +23,7 @@ import cloudpickle
 
 from moorage_protocol import codec
 from moorage_protocol.errors import InvalidValue
+from moorage_protocol.torch_pickling import reduce_compiled
 from moorage_protocol.work import Ref
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
@@ -110,6 +111,8 @@ class _Walk:
             return self._all(
                 f"class {value.__qualname__}", (kind, value.__bases__, sorted(own.items()))
             )
+        if (compiled := reduce_compiled(value)) is not NotImplemented:
+            return self._all("compiled", compiled)
         held = value.__defaults__, value.__kwdefaults__, value.__closure__, vars(value)
         used = sorted(reduced[2][1]["__globals__"].items())
         return self._all("function", (value.__code__, used, *held))

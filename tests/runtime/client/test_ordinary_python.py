@@ -111,17 +111,24 @@ import torch
 @torch.jit.script
 def scripted(x):
     return x * 2
+@torch.compile(backend="eager", fullgraph=True)
+def compiled(x):
+    return x + torch.compiler.is_compiling()
+@torch.compile(mode="max-autotune")
+def tuned(x):
+    return x
 @torch.no_grad()
 def job():
     torch.backends.cudnn.deterministic = True
-    return scripted(torch.ones(2)).tolist(), torch.is_grad_enabled()
+    assert tuned.get_compiler_config()["max_autotune"]
+    return compiled(scripted(torch.ones(2))).tolist(), torch.is_grad_enabled()
 ARGUMENTS = ()
 """
 
 
 @pytest.mark.heavy
 def test_pytorchs_decorators_and_backends(client, tmp_path):
-    assert both_ways(client, tmp_path, WITH_TORCH) == "([2.0, 2.0], False)"
+    assert both_ways(client, tmp_path, WITH_TORCH) == "([3.0, 3.0], False)"
 
 
 def test_a_global_that_cannot_be_sent_is_named(client):
