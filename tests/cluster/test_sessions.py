@@ -262,7 +262,7 @@ def test_idle_sessions_are_parked_for_waiting_work_and_hold_no_process(daemons):
     assert len(stored_files(daemons.dir)) == 8  # One checkpoint each.
     for session in sessions:
         session.close()
-    assert not list((daemons.dir / "payloads").iterdir())
+    assert not stored_files(daemons.dir)
 
 
 @pytest.mark.parametrize("how", ["drain", "sigterm"])
