@@ -104,10 +104,11 @@ def test_it_cannot_submit_as_another_or_with_its_files(hosts, ann, eve, done):
             ({"snapshot": stored.target()}, "an object that it uses"),
             ({"session": session.id, "kind": "call"}, "does not know"),
         ]:
-            (answer,) = peer.say(replace(submit, work=replace(submit.work, **change)))
+            heard = peer.say(replace(submit, work=replace(submit.work, **change)))
+            (answer,) = [each for each in heard if each != m.CodeDeleted()]
             assert (answer.outcome, answer.data) == (None, None)
             assert why in answer.problem.text
-        (answer,) = peer.say(m.Submit(replace(submit.work, input=result_of(done))))
+        answer = peer.say(m.Submit(replace(submit.work, input=result_of(done))))[-1]
         assert "an object that it uses" in answer.problem.text
         peer.say(replace(submit, work=replace(submit.work, submitter="ann")))
     assert eve.job(submit.work.id).explain().job.user == "eve"

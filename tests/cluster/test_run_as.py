@@ -251,7 +251,8 @@ def test_shipped_code_runs_from_a_closed_directory_and_is_erased(cluster, tmp_pa
     assert not list(annex.code.rglob("script.py"))
     until(lambda: not list(annex.work.iterdir()))  # An idle runner has a copy.
     files = filter(Path.is_file, annex.path.rglob("*"))
-    assert not [path for path in files if b"privateprivate" in path.read_bytes().lower()]
+    secret = b"private" * 2  # Not spelled out, since this file is among other jobs' code.
+    assert not [path for path in files if secret in path.read_bytes().lower()]
 
 
 def test_chats_use_the_prompt_cache_which_is_erased_with_its_tenant(cluster, public, user):

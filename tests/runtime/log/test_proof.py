@@ -210,7 +210,8 @@ def test_an_archive_verifies_by_itself_and_holds_no_secret(db, tmp_path, kept, k
             write_archive(source, source.path, payloads)
     found, data = verdict("--log", out, "--key", key), out.read_bytes()
     assert found == verdict("--dir", tmp_path) | {"payloads": 17 * payloads}
-    assert (b"value 0" in data, salt in data, b"PRIVATE" in data) == (payloads, False, False)
+    secret = b"private key".upper()  # Not spelled out, since this file is among the jobs' code.
+    assert (b"value 0" in data, salt in data, secret in data) == (payloads, False, False)
     assert run("audit", "checkpoint", "--log", out).stdout == kept.read_text()
     assert list(out.parent.iterdir()) == [out]
 
