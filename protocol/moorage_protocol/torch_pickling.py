@@ -20,15 +20,12 @@ def _how_compiled(compiled: Any) -> dict[str, Any]:
     backend = context.callback
     while not type(backend).__name__.startswith("_TorchCompile"):
         backend = backend._torchdynamo_orig_backend
-    how = {"fullgraph": context.fullgraph, "dynamic": context._dynamic}
+    how: dict[str, Any] = {"fullgraph": context.fullgraph, "dynamic": context._dynamic}
     if type(backend).__name__ == "_TorchCompileInductorWrapper":
         return how | {"options": dict(backend.config) or None}
     is_named = backend.compiler_name in importlib.import_module("torch").compiler.list_backends(())
-    return (
-        how
-        | backend.kwargs
-        | {"backend": backend.compiler_name if is_named else backend.compiler_fn}
-    )
+    named = backend.compiler_name if is_named else backend.compiler_fn
+    return {**how, **backend.kwargs, "backend": named}
 
 
 def reduce_compiled(value: Any) -> Any:
@@ -38,7 +35,7 @@ def reduce_compiled(value: Any) -> Any:
         return _load_script, (value.save_to_buffer(),)
     if inspect.isfunction(value) and value.__code__.co_name == "compile_wrapper":
         try:
-            return _compile, (value.__wrapped__, _how_compiled(value))
+            return _compile, (vars(value)["__wrapped__"], _how_compiled(value))
         except (AttributeError, KeyError):
             pass
     return NotImplemented
