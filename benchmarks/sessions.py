@@ -1,11 +1,16 @@
-"""Parks many sessions on two CPU workers, counts what is left running, and resumes a sample."""
+"""Small sessions on two CPU workers: calls under "auto" and "replay", and many that are parked."""
 
 import argparse
+import statistics
+import sys
 import time
+from typing import Any
 
 import psutil
 
 import moorage
+
+LEAST_RATIO = 0.8
 
 
 class Counter:
@@ -18,7 +23,31 @@ class Counter:
 
 
 def processes() -> int:
-    return len(psutil.Process().children(recursive=True))
+    """Without templates, of which a worker keeps at most five."""
+    children = psutil.Process().children(recursive=True)
+    return sum("moorage_workers.runner.template" not in child.cmdline() for child in children)
+
+
+def rates(client: moorage.Client, recovery: Any) -> tuple[float, float]:
+    """Calls per second, pipelined and one at a time."""
+    with client.options(recovery=recovery).session(Counter, 0) as session:
+        session.call("add", 0).result()
+        began = time.perf_counter()
+        assert [session.call("add", 1) for _ in range(5000)][-1].result() == 5000
+        middle = time.perf_counter()
+        for _ in range(500):
+            session.call("add", 1).result()
+        return 5000 / (middle - began), 500 / (time.perf_counter() - middle)
+
+
+def compare(client: moorage.Client) -> float:
+    """The lower of the two ratios."""
+    runs = [(*rates(client, "auto"), *rates(client, "replay")) for _ in range(5)]
+    medians = [statistics.median(column) for column in zip(*runs, strict=True)]
+    pairs = {"pipelined": medians[0::2], "one at a time": medians[1::2]}
+    for how, (auto, replay) in pairs.items():
+        print(f"calls/s, {how}: {auto:,.0f} auto, {replay:,.0f} replay, {auto / replay:.2f} times")
+    return min(auto / replay for auto, replay in pairs.values())
 
 
 def main() -> None:
@@ -26,6 +55,7 @@ def main() -> None:
     parser.add_argument("--sessions", type=int, default=1000)
     count = parser.parse_args().sessions
     with moorage.local(workers=2, cpu=True) as client:
+        ratio = compare(client)
         before, began = processes(), time.perf_counter()
         sessions = [client.session(Counter, n) for n in range(count)]
         calls = [session.call("add", 1) for session in sessions]
@@ -43,6 +73,8 @@ def main() -> None:
             times.append(time.perf_counter() - began)
             sessions[n].park()
         print(f"a call to a parked session: {sorted(times)[len(times) // 2]:.2f} s at the median")
+    if ratio < LEAST_RATIO:
+        sys.exit("the target for calls is missed")
 
 
 if __name__ == "__main__":

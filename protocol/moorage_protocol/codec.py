@@ -86,6 +86,8 @@ class Definitions:
 
     on_arrival: Callable[[Any, dict[str, Any]], None] = staticmethod(lambda *_: None)
     """Is also given the globals that came with a function."""
+    keeps_classes = False
+    """A class that comes again keeps its attributes, since they are part of a session's state."""
 
 
 def _fill_function(function: Any, filling: tuple[Callable[[Any, Any], None], Any]) -> None:
@@ -136,7 +138,7 @@ def reduce_ordinary(value: Any) -> Any:
 
 def _fill_class(kind: type, filling: tuple[Callable[[type, Any], None], Any]) -> None:
     """A class that comes home keeps its methods; cloudpickle would put frozen copies there."""
-    if kind not in _own_classes:
+    if kind not in _own_classes and not (Definitions.keeps_classes and kind in rebuilt_classes):
         rebuilt_classes.add(kind)
         filling[0](kind, filling[1])
         Definitions.on_arrival(kind, {})

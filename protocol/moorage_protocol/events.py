@@ -16,7 +16,18 @@ from moorage_protocol.capabilities.validation import ValidationStamp
 from moorage_protocol.models import Blocks, Model, Prompt, Route
 from moorage_protocol.record import Count, Name, Record
 from moorage_protocol.tenants import Allowance
-from moorage_protocol.work import Ending, Final, Hold, Id, Outcome, Ref, Resident, Work
+from moorage_protocol.work import (
+    Ending,
+    Final,
+    Hold,
+    Id,
+    Outcome,
+    Ref,
+    Resident,
+    Resumption,
+    Stage,
+    Work,
+)
 
 FORMAT = 3
 
@@ -176,10 +187,38 @@ class SessionOpened(Fact, frozen=True):
     ticket: int
     micros: int
     checkpoint: Ref | None = None
+    pack_bytes: int = 0
+    drift: float = 0.0
+    """The largest relative difference of its replay, which rounding accounts for."""
+
+
+class SessionProgressed(Fact, frozen=True):
+    """It is taking a while to open."""
+
+    job: str
+    ticket: int
+    stage: Stage
+    step: int
+
+
+class SessionSaved(Fact, frozen=True):
+    """A checkpoint of an earlier step has been written."""
+
+    job: str
+    ticket: int
+    step: int
+    checkpoint: Ref
+    pack_bytes: int = 0
+
+
+class ResumeRequested(Fact, frozen=True):
+    job: str
+    by: str
+    choice: Resumption
 
 
 class SessionPinned(Fact, frozen=True):
-    """It was to be parked, but can be neither checkpointed nor replayed."""
+    """It was to be parked, but would not come back as it is."""
 
     job: str
     ticket: int
@@ -428,6 +467,9 @@ Event = (
     | ServiceStarted
     | BackoffElapsed
     | SessionOpened
+    | SessionProgressed
+    | SessionSaved
+    | ResumeRequested
     | SessionPinned
     | SessionRested
     | SessionExpired

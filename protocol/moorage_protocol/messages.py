@@ -29,12 +29,26 @@ from moorage_protocol.views import (
     TenantInfo,
     WorkerInfo,
 )
-from moorage_protocol.work import Digest, Ending, Hold, Id, Outcome, Ref, Resident, Work
+from moorage_protocol.work import (
+    Digest,
+    Ending,
+    Hold,
+    Id,
+    Outcome,
+    Ref,
+    Resident,
+    Resumption,
+    Stage,
+    Work,
+)
 
 Inline = Annotated[bytes, Meta(max_length=limits.INLINE_PAYLOAD)] | None
 """A payload's bytes, or None if it is a file."""
 Ids = Annotated[tuple[Id, ...], Meta(max_length=limits.IDS)]
 _ITEMS, _TOKENS = Meta(max_length=limits.ITEMS), Meta(max_length=limits.TOKENS)
+_PACKS = Meta(max_length=limits.INPUTS)
+Drift = Annotated[float, Meta(ge=0, le=2)]
+Libraries = Annotated[tuple[Name, ...], Meta(max_length=16)]
 
 
 class Message(Record, frozen=True, tag=tag_of):
@@ -64,6 +78,19 @@ class WorkerHello(Message, frozen=True):
     """Asks for `Dispatch.files`, since its runners cannot read the payload store."""
 
 
+class Stored(Record, frozen=True):
+    """What a session's checkpoint consists of, besides its own file if it has one."""
+
+    data: Inline = None
+    new_packs: Annotated[tuple[Ref, ...], _PACKS] = ()
+    old_packs: Annotated[tuple[Ref, ...], _PACKS] = ()
+    """These files belong to the checkpoint before it too."""
+
+    @property
+    def pack_bytes(self) -> int:
+        return sum(ref.size for ref in (*self.new_packs, *self.old_packs))
+
+
 class Ended(Message, frozen=True):
     job: Id
     ticket: Count
@@ -72,6 +99,8 @@ class Ended(Message, frozen=True):
     model: Model | None = None
     """This and the prompt are what a reader found."""
     prompt: Prompt | None = None
+    stored: Stored | None = None
+    sketch: Inline = None
 
 
 class Tokens(Message, frozen=True):
@@ -110,6 +139,31 @@ class Opened(Message, frozen=True):
     ticket: Count
     micros: Count
     checkpoint: Ref | None = None
+    stored: Stored | None = None
+    drift: Drift = 0.0
+
+
+class Progressed(Message, frozen=True):
+    job: Id
+    ticket: Count
+    stage: Stage
+    step: Count
+
+
+class Saved(Message, frozen=True):
+    job: Id
+    ticket: Count
+    step: Count
+    checkpoint: Ref
+    stored: Stored
+
+
+class Imported(Message, frozen=True):
+    """A session uses these libraries, which are slow to import. It is not logged."""
+
+    job: Id
+    ticket: Count
+    libraries: Libraries
 
 
 class Pinned(Message, frozen=True):
@@ -151,6 +205,8 @@ class Replay(Record, frozen=True):
     data: bytes | None
     dependencies: tuple[Dependency, ...]
     digest: str
+    micros: int = 0
+    sketch: bytes | None = None
 
 
 class Restore(Record, frozen=True):
@@ -159,6 +215,8 @@ class Restore(Record, frozen=True):
     checkpoint: Ref | None
     step: int
     replay: tuple[Replay, ...]
+    data: bytes | None = None
+    """The checkpoint, unless it is a file."""
 
 
 class Reading(Record, frozen=True, tag=True):
@@ -220,6 +278,17 @@ class Park(Message, frozen=True):
     """After the calls that were sent: checkpoint the session, and end its runner."""
 
     ticket: int
+    optional: bool = False
+    """Only if it would come back as it is."""
+
+
+class Preload(Message, frozen=True):
+    """Have a template ready, in case a session with this launch moves here."""
+
+    tenant: str
+    launch: bytes
+    with_device: bool
+    libraries: tuple[str, ...]
 
 
 class Stop(Message, frozen=True):
@@ -286,6 +355,13 @@ class CloseSession(Message, frozen=True):
 
 class ParkSession(Message, frozen=True):
     session: Id
+
+
+class ResumeSession(Message, frozen=True):
+    session: Id
+    generation: Count
+    """The one that differed, so that a message that is sent again answers no later one."""
+    choice: Resumption
 
 
 class Drain(Message, frozen=True):
@@ -540,12 +616,15 @@ FromWorker = (
     | Output
     | Listening
     | Opened
+    | Progressed
+    | Saved
+    | Imported
     | Pinned
     | Memory
     | Unsound
     | Leaving
 )
-ToWorker = Welcome | Dispatch | Stop | Park
+ToWorker = Welcome | Dispatch | Stop | Park | Preload
 FromClient = (
     ClientHello
     | Define
@@ -556,6 +635,7 @@ FromClient = (
     | Cancel
     | CloseSession
     | ParkSession
+    | ResumeSession
     | Drain
     | SetAllowance
     | Ask

@@ -10,7 +10,7 @@ _LOOKING = {*_FLEET, m.GetTenants, m.GetJob, m.GetExplanation}
 _WORKING = {m.Define, m.Submit, m.Watch, m.Follow, m.WatchTargets, m.Cancel, m.GetOutput}
 _OF_ALL_TENANTS = {*get_args(m.Survey), m.GetKeys, m.GetBatches}
 _ALLOWED: dict[Role, set[type]] = {
-    "client": {*_LOOKING, *_WORKING, m.CloseSession, m.ParkSession, m.Erase},
+    "client": {*_LOOKING, *_WORKING, m.CloseSession, m.ParkSession, m.ResumeSession, m.Erase},
     "auditor": {*_LOOKING, *_OF_ALL_TENANTS},
     "worker": {*_FLEET, m.Drain},
 }

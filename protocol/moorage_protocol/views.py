@@ -108,13 +108,15 @@ class SessionInfo(View, frozen=True):
     checkpoint_step: int | None
     checkpoint_bytes: int
     unchecked_steps: int
-    """Those since the checkpoint whose results a replay cannot compare."""
+    """Those since the checkpoint that a replay cannot compare."""
     pending_calls: int
     pinned: bool
-    """It cannot leave its worker: its recovery is "none", and it cannot be pickled."""
+    """It cannot be saved as it is, so it is not parked to make room."""
     last_active: int
     memory: int
     transcript: Ref | None = None
+    differs: str = ""
+    """Why it waits to be resumed, if it does."""
 
 
 class JobInfo(View, frozen=True):

@@ -17,6 +17,7 @@ _ENDINGS = {
     "unsaved": "left its session in a state that cannot be checkpointed",
     "parked": "was parked",
     "diverged": "diverged",
+    "differs": "cannot be rebuilt as it was",
     "unsupported": "names a model that is not supported",
     "too_long": "has a prompt that is too long",
     "invalid": "is not a valid request for its model",

@@ -33,7 +33,8 @@ Status = Literal[
     "lost",  # Its worker did, or shut down.
     "unsaved",  # A call after which its session could not be checkpointed, and had to be.
     "parked",
-    "diverged",
+    "diverged",  # In formats 1 and 2, where it ended the session.
+    "differs",  # The session cannot be rebuilt as it was, and waits to be resumed.
     "unsupported",  # This and the next two refuse a model, or a turn.
     "too_long",
     "invalid",
@@ -42,7 +43,9 @@ Status = Literal[
 Phase = Literal["blocked", "queued", "running", "settling", "backoff", "parked"]
 Kind = Literal["function", "command", "session", "call", "chat", "turn"]
 TEXT = ("chat", "turn")
-Recovery = Literal["replay", "checkpoint", "none"]
+Recovery = Literal["auto", "replay", "checkpoint", "none"]
+Resumption = Literal["replay", "checkpoint"]
+Stage = Literal["building", "loading", "replaying"]
 STEPS = ("succeeded", "raised")
 """A call that ends so has changed its session for good."""
 Final = Literal["succeeded", "failed", "cancelled", "refused"]
@@ -127,11 +130,15 @@ class Ending(Record, frozen=True):
     exit_code: Annotated[int, Meta(ge=-256, le=256)] = 0
     detail: Name = ""
     digest: Name = ""
-    """Of a call: its result's salted structural digest, if it has one."""
+    """Of a call: salted digests of its result and of the state after it, as far as it has them."""
     checkpoint: Ref | None = None
-    """The session's state after this call, or when it was parked. Always a file."""
+    """The session's state after this call, or when it was parked."""
     device_nanos: Count = 0
     """Of a kernel: the time between its own two events."""
+    pack_bytes: Count = 0
+    """The size of the further files that its checkpoint names."""
+    sketch: Ref | None = None
+    """Of a call: some numbers of its result and state, to tell by how much a replay differs."""
 
 
 RETURNED = Ending("returned")

@@ -36,6 +36,7 @@ from moorage_protocol.cuda.findings import Scan
 from moorage_protocol.messages import Erasure
 from moorage_protocol.models import Model
 from moorage_protocol.views import Explanation, JobInfo, Status, TenantInfo, WorkerInfo
+from moorage_protocol.work import Resumption
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Handle)
@@ -184,6 +185,9 @@ class Session(_Handle[blocking_session.Session]):
 
     async def logs(self) -> str:
         return await _in_thread(self.blocking.logs)
+
+    async def resume(self, choice: Resumption) -> None:
+        await _in_thread(self.blocking.resume, choice)
 
     async def park(self) -> None:
         await _in_thread(self.blocking.park)

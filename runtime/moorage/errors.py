@@ -80,7 +80,7 @@ class SessionLost(JobFailed):
 
 
 class SessionDiverged(SessionLost):
-    """Replaying a session gave another result than the recorded one."""
+    """A session cannot be rebuilt as it was. It waits for `Session.resume`."""
 
 
 class SessionClosed(Error):

@@ -51,6 +51,7 @@ class Locked(Chain):
     def __init__(self):
         super().__init__()
         self.lock = threading.Lock()
+        self.lock.acquire()  # One that is held cannot be saved.
 
 
 def kill_runner(session):
@@ -74,7 +75,7 @@ def runners(pid):
     return found
 
 
-@pytest.mark.parametrize("recovery", ["replay", "checkpoint"])
+@pytest.mark.parametrize("recovery", ["auto", "replay", "checkpoint"])
 def test_500_calls_apply_once_while_everything_is_killed_three_times(daemons, recovery):
     coordinator = daemons.coordinator()
     workers = {process.pid: process for process in (daemons.worker(), daemons.worker())}
@@ -103,7 +104,7 @@ def test_500_calls_apply_once_while_everything_is_killed_three_times(daemons, re
 
 
 def test_calls_run_in_order_and_one_that_raises_is_a_step(client):
-    with client.session(Chain, value=0) as session:
+    with client.options(recovery="replay").session(Chain, value=0) as session:
         slow = client.submit(lambda: time.sleep(0.3) or 5)
         calls = [session.call("mix", 1), session.call("mix", slow), session.call("mix", 2)]
         assert [call.result() for call in calls] == expected([1, 5, 2])[0]
@@ -120,7 +121,7 @@ def test_calls_run_in_order_and_one_that_raises_is_a_step(client):
         session.call("state").result()
 
 
-@pytest.mark.parametrize("recovery", ["replay", "checkpoint"])
+@pytest.mark.parametrize("recovery", ["auto", "replay", "checkpoint"])
 @pytest.mark.parametrize("how", ["cancel", "timeout", "crash", "exit"])
 def test_a_call_that_does_not_finish_is_rolled_back(client, how, recovery):
     then = {"crash": os.abort, "exit": sys.exit}.get(how, lambda: time.sleep(600))
@@ -150,13 +151,16 @@ def test_cancelling_a_call_that_has_not_started_keeps_the_runner(client, tmp_pat
 
 
 def test_a_replay_that_differs_names_the_step_and_the_way_out(client):
-    session = client.session(Chain)
+    session = client.options(recovery="replay").session(Chain)
     session.call("mix", 1)
     session.call(lambda _: random.SystemRandom().random())
     kill_runner(session)
     for _ in range(2):
-        with pytest.raises(moorage.SessionDiverged, match=r'(?s)step 2 .*recovery="checkpoint"'):
+        with pytest.raises(moorage.SessionDiverged, match=r"(?s)step 2 .*resume"):
             session.call("state").result()
+    session.resume("replay")
+    with session:
+        assert session.call("state").result() == (1, 1)
 
 
 def test_with_checkpoints_nothing_acknowledged_runs_twice(client, tmp_path):
@@ -210,7 +214,7 @@ def test_checkpoints_bound_the_replay_and_honour_getstate(client, when):
         def __setstate__(self, state):
             self.value, self.count = state
 
-    with client.options(**when).session(Custom) as session:
+    with client.options(recovery="replay", **when).session(Custom) as session:
         cf.wait([session.call("mix", 1), session.call("mix", 2, 0.5)])
         assert session.info().session.checkpoint_step == 2
         kill_runner(session)
@@ -259,7 +263,9 @@ def test_idle_sessions_are_parked_for_waiting_work_and_hold_no_process(daemons):
     assert [s.call("state").result() for s in sessions[:3]] == [(31 * n + 1, 1) for n in range(3)]
     assert "needed the room" in str(sessions[0].explain())
     assert client.run(["true"]).result() == 0
-    assert len(stored_files(daemons.dir)) == 8  # One checkpoint each.
+    sessions[0].call(setattr, "large", np.arange(1_000_000)).result()
+    sessions[0].park()
+    assert len(stored_files(daemons.dir)) == 1  # Its pack. The rest is in the database.
     for session in sessions:
         session.close()
     assert not stored_files(daemons.dir)
@@ -355,7 +361,7 @@ def test_sets_iterate_alike_in_every_generation(client):
         def take(self):
             self.done.append(self.todo.pop())
 
-    with client.options(name="twin").session(Pool) as session:
+    with client.options(name="twin", recovery="replay").session(Pool) as session:
         cf.wait([session.call("take") for _ in range(5)])
         taken = session.call(lambda p: p.done).result()
         kill_runner(session)

@@ -9,7 +9,8 @@ import pytest
 import moorage
 from moorage_protocol.limits import GIB
 from moorage_workers.worker.discovery import memory_use, visible_gpus
-from tests.processes import assert_verifies, until
+from tests.cluster.test_sessions import Pid
+from tests.processes import assert_verifies, is_gone, until
 
 pytestmark = pytest.mark.gpu
 
@@ -85,3 +86,74 @@ def test_a_call_that_breaks_the_context_is_rolled_back():
         total = session.call("step", 1).result()[0]
         assert isinstance(session.call(fault).exception(), moorage.DeviceFault)
         assert session.call(lambda field: int(field.cells.sum())).result() == total
+
+
+def kill_runner(session):
+    victim = session.call(lambda _: Pid(os.getpid())).result().pid
+    os.kill(victim, signal.SIGKILL)
+    until(lambda: is_gone(victim))
+
+
+class Walk:
+    def __init__(self):
+        import cupy
+
+        cupy.random.seed(0)
+        self.x, self.own = cupy.zeros(9), cupy.random.RandomState(1)
+
+    def step(self):
+        import cupy
+
+        self.x += cupy.random.rand(9) + cupy.random.randn(9) + cupy.random.randint(0, 5, 9)
+        self.x += self.own.standard_normal(9, "float32") + cupy.random.poisson(2, 9)
+        return self.x.tolist()
+
+
+def test_cupys_generators_go_on_from_where_they_were():
+    with moorage.local(workers=1) as client:
+        with client.session(Walk) as session:
+            undisturbed = [session.call("step").result() for _ in range(6)]
+        with client.session(Walk) as session:
+            for expected in undisturbed[::2]:
+                assert session.call("step").result() == expected
+                session.call("step").result()
+                kill_runner(session)
+
+
+def test_cupy_and_pytorch_still_share_device_memory():
+    class Both:
+        def __init__(self):
+            import torch
+
+            self.tensor = torch.zeros(6, device="cuda")
+            self.array = moorage.context().xp.from_dlpack(self.tensor)[2:]
+
+        def bump(self):
+            self.array += 1
+            return self.tensor.tolist()
+
+    with moorage.local(workers=1) as client, client.session(Both) as session:
+        for n in (1, 2, 3):
+            assert session.call("bump").result() == [0, 0, n, n, n, n]
+            session.park()
+
+
+def test_randomness_in_training_is_not_taken_for_rounding():
+    class Unseeded(Training):
+        def __init__(self):
+            import torch
+
+            super().__init__()
+            self.ballast = torch.rand(GIB // 4, device="cuda")
+
+        def step(self, _):
+            import torch
+
+            torch.seed()
+            super().step(_)
+
+    with moorage.local(workers=1) as client, client.session(Unseeded) as session:
+        for n in range(5):
+            session.call("step", n).result()
+        kill_runner(session)
+        assert isinstance(session.call("step", 5).exception(), moorage.SessionDiverged)

@@ -8,19 +8,42 @@ import numpy as np
 import pytest
 
 from moorage_protocol.payloads import PayloadFiles
-from moorage_workers.runner import checkpoints
-from moorage_workers.runner.structure import of_result
+from moorage_workers.sessions import generators
+from moorage_workers.sessions.checkpoint import Checkpoints
+from moorage_workers.sessions.structure import of_result
+
+
+class NoProcess:
+    def state(self):
+        return b"", generators.states()
+
+    def prepare(self, _):
+        pass
+
+    restore = staticmethod(generators.set_states)
+
+
+def store(folder):
+    return Checkpoints(PayloadFiles(folder), NoProcess())
+
+
+def saved(checkpoints, value):
+    return checkpoints.write(checkpoints.capture(value, must_copy=True))
+
+
+def loaded(checkpoints, ref, stored):
+    return checkpoints.load(ref, stored.data, lambda: None)[0]
 
 
 def restored(value, folder):
-    files = PayloadFiles(folder)
-    return checkpoints.load(files.load(files.store_file(checkpoints.dump(value)), None))
+    return loaded(store(folder), *saved(store(folder), value))
 
 
 @pytest.mark.parametrize("order", "CF")
 def test_views_still_share_their_memory(tmp_path, order):
     base = np.array(np.arange(24.0).reshape(4, 6), order=order)
     views = [base[1:, ::2], base.T, base[::-1], base[2]]
+    views += np.lib.stride_tricks.sliding_window_view(base, 2, 0), np.broadcast_to(base, (2, 4, 6))
     copy, copies = restored(restored(restored((base, views), tmp_path), tmp_path), tmp_path)
     base += 1
     copy += 1
@@ -29,9 +52,9 @@ def test_views_still_share_their_memory(tmp_path, order):
 
 def test_random_generators_go_on_from_where_they_were(tmp_path):
     np.random.seed(0)
-    parts = checkpoints.dump(None)
+    checkpoint = saved(store(tmp_path), None)
     drawn = random.random(), np.random.random()
-    checkpoints.load(parts)
+    loaded(store(tmp_path), *checkpoint)
     assert (random.random(), np.random.random()) == drawn
 
 
@@ -48,15 +71,49 @@ def test_a_model_in_training_goes_on_as_if_nothing_had_happened(tmp_path):
     optimizer = torch.optim.Adam(model.parameters())
     step(model, optimizer)
     flat = torch.zeros(4, dtype=torch.bfloat16)
-    files = PayloadFiles(tmp_path)
-    ref = files.store_file(checkpoints.dump((model, optimizer, flat, flat[2:], torch.empty(0))))
+    checkpoint = saved(store(tmp_path), (model, optimizer, flat, flat[2:], torch.empty(0)))
     undisturbed = step(model, optimizer)
-    model, optimizer, flat, view, _ = checkpoints.load(files.load(ref, None))
+    model, optimizer, flat, view, _ = loaded(store(tmp_path), *checkpoint)
     assert step(model, optimizer) == undisturbed
     flat, view = restored((flat, view), tmp_path)
     view += 1
     assert flat.tolist() == [0, 0, 1, 1]
     assert of_result(flat, b"") == of_result(flat.clone(), b"") != of_result(flat * 2, b"")
+
+
+@pytest.mark.heavy
+def test_tensors_share_with_arrays_and_keep_their_hooks(tmp_path):
+    import torch
+
+    array, tensor, weight = np.zeros(4), torch.zeros(4), torch.ones(1, requires_grad=True)
+    weight.register_hook(lambda grad: grad * 3)
+    held = array, torch.from_numpy(array[1:]), tensor, tensor.numpy()[2:], weight
+    array, of_array, tensor, of_tensor, weight = restored(restored(held, tmp_path), tmp_path)
+    of_array += 1
+    of_tensor += 1
+    weight.sum().backward()
+    assert (array.tolist(), tensor.tolist(), weight.grad.item()) == ([0, 1, 1, 1], [0, 0, 1, 1], 3)
+
+
+def test_a_mapped_array_still_writes_to_its_file(tmp_path):
+    mapped = np.memmap(tmp_path / "data", np.int32, "w+", shape=4)
+    tail = restored(restored(mapped[2:], tmp_path), tmp_path)
+    tail[:] = 7
+    assert np.fromfile(tmp_path / "data", np.int32).tolist() == [0, 0, 7, 7]
+
+
+def test_only_what_has_changed_is_written(tmp_path):
+    frozen, head = np.arange(3_000_000.0), np.zeros(200_000)
+    first = saved(checkpoints := store(tmp_path), (frozen, head))
+    head += 1
+    second = saved(checkpoints, (frozen, head))
+    frozen, head = loaded(later := store(tmp_path), *second)
+    head += 1
+    third = saved(later, (frozen, head))
+    written = [sum(pack.size for pack in each.new_packs) for _, each in (first, second, third)]
+    assert [size // head.nbytes for size in written] == [16, 1, 1]
+    assert third[1].old_packs == first[1].new_packs
+    assert [array[-1] for array in loaded(store(tmp_path), *third)] == [2_999_999, 2]
 
 
 @dataclasses.dataclass
@@ -75,7 +132,7 @@ def test_a_structural_digest_tells_values_apart():
 
 def test_a_structural_digest_is_the_same_in_every_process():
     script = (
-        "from moorage_workers.runner.structure import of_result\n"
+        "from moorage_workers.sessions.structure import of_result\n"
         "words = set('abcdefgh'); print(of_result([words, dict.fromkeys(words)], b''))"
     )
     seen = {

@@ -14,11 +14,11 @@ import msgspec
 
 from moorage_protocol.capabilities.profile import DeviceProfile
 from moorage_protocol.capabilities.programs import Target
-from moorage_protocol.messages import Dependency, Inline, Restore
+from moorage_protocol.messages import Dependency, Drift, Inline, Restore, Stored
 from moorage_protocol.record import Count, Name, Record
-from moorage_protocol.work import Ending, Ref, SessionTerms
+from moorage_protocol.work import Ending, Ref, SessionTerms, Stage
 
-Action = Literal["run", "open", "call", "park"]
+Action = Literal["run", "open", "call", "park", "park_if_whole"]
 """A function job is run. The others are done to a session, which has a runner to itself."""
 
 PRELOADED = ("numpy", "pandas", "torch", "torch._dynamo", "cupy", "jax", "transformers")
@@ -78,6 +78,10 @@ class Run(Record, frozen=True, tag=True):
     action: Action = "run"
     terms: SessionTerms | None = None
     restore: Restore | None = None
+    code: str = ""
+    """This and the rest are given only for a session."""
+    timeout_ms: int = 0
+    once: bool = False
 
 
 class Ready(Record, frozen=True, tag=True):
@@ -85,7 +89,22 @@ class Ready(Record, frozen=True, tag=True):
 
 
 class Saving(Record, frozen=True, tag=True):
-    """The call has returned, and a checkpoint is being written. That is not the call's time."""
+    """The time until its next result, or until this comes with `done`, is no call's."""
+
+    done: bool = False
+
+
+class Saved(Record, frozen=True, tag=True):
+    step: Count
+    checkpoint: Ref
+    stored: Stored
+
+
+class Progress(Record, frozen=True, tag=True):
+    stage: Stage
+    step: Count
+    timeout_ms: Count
+    """For this part of opening a session."""
 
 
 class Outdated(Record, frozen=True, tag=True):
@@ -106,6 +125,11 @@ class Result(Record, frozen=True, tag=True):
     residents: tuple[tuple[Name, Count], ...] = ()
     spent: bool = False
     """The runner is unfit for more work, and takes no other ticket."""
+    held: bool = False
+    """It should wait for the checkpoint that comes with a later call, or by itself."""
+    stored: Stored | None = None
+    sketch: Inline = None
+    drift: Drift = 0.0
 
 
 class Preload(Record, frozen=True, tag=True):

@@ -26,7 +26,8 @@ def drain(
         chosen = Workers(worker for worker in workers() if worker.id in names)
         held = {job for w in chosen if w.state != "present" for job in w.jobs}
         if not wait:
-            held &= {s.id for s in sessions() if s.session and not s.session.pinned}
+            infos = ((s.id, s.session) for s in sessions() if s.session)
+            held &= {id for id, s in infos if not (s.pinned and s.recovery == "none")}
         if undo or not held:
             return chosen
         time.sleep(0.05)

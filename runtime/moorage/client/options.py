@@ -189,7 +189,7 @@ class Options:
     after: tuple[str, ...] = ()
     resident: str = ""
     restart: bool = False
-    recovery: Recovery = "replay"
+    recovery: Recovery = "auto"
     checkpoint_every: int = 1000
     checkpoint_after: float = 60
     idle_timeout: float = 0

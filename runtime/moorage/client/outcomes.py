@@ -18,14 +18,19 @@ _FAILURES: dict[str, type[errors.JobFailed]] = {
     "crashed": errors.RunnerDied,
     "lost": errors.WorkerLost,
     "diverged": errors.SessionDiverged,
+    "differs": errors.SessionDiverged,
     "unsupported": errors.UnsupportedModel,
     "invalid": errors.InvalidTurn,
     "too_long": errors.PromptTooLong,
 }
 _WHY_LOST = {
-    True: '\nIt has recovery="none". With "replay" or "checkpoint" it would be rebuilt.',
+    True: '\nIt has recovery="none". With any other it would be rebuilt.',
     False: "\nThat happened too many times in a row.",
 }
+_HOW_TO_RESUME = (
+    '\nIts state is kept. session.resume("replay") takes the steps again and accepts the outcome; '
+    'session.resume("checkpoint") goes on without the steps since its last checkpoint.'
+)
 
 
 def _parts(finished: Finished, ref: Ref, files: PayloadFiles) -> list[memoryview]:
@@ -82,6 +87,8 @@ def failure_of(finished: Finished, files: PayloadFiles) -> BaseException:
         text = "".join(f"\n{bytes(part).decode(errors='replace').rstrip()}" for part in parts[:1])
         if job.session and kind is errors.SessionLost:
             text += _WHY_LOST[job.session.recovery == "none"]
+        if ending.status == "differs":
+            text += _HOW_TO_RESUME
         failure = kind(f"{explanation.summary} ({where}{tries}){text}")
         if isinstance(failure, errors.JobExited):
             failure.returncode = ending.exit_code

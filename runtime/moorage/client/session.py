@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 from moorage.client.handle import Handle
 from moorage.client.job import Job
 from moorage_protocol import messages as m
-from moorage_protocol.errors import Error
+from moorage_protocol.errors import Error, unknown
+from moorage_protocol.work import Resumption
 
 
 class Session(Handle):
@@ -26,6 +27,17 @@ class Session(Handle):
         """What its constructor and its replays printed. Each call has its own output."""
         return self._job.logs()
 
+    def resume(self, choice: Resumption) -> None:
+        """After `SessionDiverged`: go on from a new "replay", or from its last "checkpoint"."""
+        if choice not in get_args(Resumption):
+            raise unknown("state to resume from", str(choice), get_args(Resumption))
+        info = self.info()
+        assert info.session
+        if not info.session.differs:
+            raise Error(f"session {self.id} has not diverged, so there is nothing to resume")
+        self._connection.tell(m.ResumeSession(self.id, info.session.generation, choice))
+        self.info()  # Its answer follows the commit.
+
     def park(self) -> None:
         """Checkpoint it and free what it holds, now. It resumes at its next call."""
         asked = None
@@ -34,7 +46,7 @@ class Session(Handle):
             assert info.session
             if info.state == "parked":
                 return
-            if info.session.pinned:
+            if info.session.pinned and info.session.recovery == "none":
                 raise Error(f"session {self.id} cannot be parked: its object cannot be pickled")
             if not info.session.pending_calls and asked != (info.state, info.attempts):
                 asked = info.state, info.attempts

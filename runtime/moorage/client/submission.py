@@ -263,7 +263,7 @@ class Packer:
             options.needs.host_memory,
             kind,
             _RETRIES[kind] if options.retries is None else options.retries,
-            0 if kind in ("session", "chat") else math.ceil(options.timeout * 1000),
+            0 if kind == "chat" else math.ceil(options.timeout * 1000),
             options.priority,
             options.wait,
             options.tags,

@@ -84,6 +84,10 @@ class ClientDesk:
                 if job and job.session and not job.session.closing and (closing or not job.text):
                     request = e.CloseRequested if closing else e.ParkRequested
                     self._ledger.record(request(session_id, peer.name or ""))
+            case m.ResumeSession(session_id, generation, choice):
+                job = self._live(peer, session_id)
+                if job and job.session and job.session.differs and job.counted == generation:
+                    self._ledger.record(e.ResumeRequested(session_id, peer.name or "", choice))
             case m.Drain(names, undo):
                 for name in names:
                     worker = self._state.workers.get(name)

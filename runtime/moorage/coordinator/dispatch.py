@@ -1,6 +1,6 @@
 """All that a worker needs to carry out a placement."""
 
-from moorage.coordinator.retention import steps_of
+from moorage.coordinator.retention import state_of, steps_of
 from moorage.coordinator.streams import Streams
 from moorage.core.state import Job, Session, Text
 from moorage.log.ledger import Ledger
@@ -26,10 +26,14 @@ def _restore(ledger: Ledger, session_id: str, session: Session) -> m.Restore:
             ledger.holdings.get(holder, step.input),
             _results(ledger, step.after, holder),
             step.digest,
+            step.micros,
+            ledger.holdings.get(holder, step.sketch) if step.sketch else None,
         )
         for step in session.history
     )
-    return m.Restore(session.checkpoint, session.checkpoint_step, replay)
+    ref = session.checkpoint
+    data = ledger.holdings.get(state_of(session_id), ref) if ref else None
+    return m.Restore(ref, session.steps - len(replay), replay, data)
 
 
 def _text_dispatch(ledger: Ledger, job: Job, text: Text, forced: tuple[int, ...]) -> m.Dispatch:

@@ -4,11 +4,10 @@ import contextlib
 import itertools
 import shutil
 
-from moorage.core.state import Job
 from moorage.log.archive import Archived
 from moorage.log.ledger import Ledger
 from moorage.log.pins import is_pinned
-from moorage_protocol.events import PayloadsExpired, StepTaken
+from moorage_protocol.events import PayloadsExpired
 from moorage_protocol.home import Home
 from moorage_protocol.payloads import is_file
 
@@ -36,26 +35,6 @@ def steps_of(session: str) -> str:
 
 def state_of(session: str) -> str:
     return f"{session}/state"
-
-
-def keep_step(ledger: Ledger, step: StepTaken) -> None:
-    jobs, holdings = ledger.cluster.state.jobs, ledger.holdings
-    call, host = jobs[step.call], jobs[step.job]
-    if not host.session or not host.session.history:  # It is saved, or will never be replayed.
-        keep_checkpoint(ledger, host)
-        return
-    holdings.add(steps_of(step.job), call.work.input, ledger.inline.get(call.seq))
-    if call.work.uses or call.work.after:
-        holdings.copy(step.call, steps_of(step.job))
-
-
-def keep_checkpoint(ledger: Ledger, host: Job) -> None:
-    """If a session has a new checkpoint, hold that, and let go of all that it replaces."""
-    session, holdings = host.session, ledger.holdings
-    if session and session.checkpoint and not holdings.is_held(session.checkpoint.digest):
-        holdings.release_all(state_of(host.work.id))
-        holdings.release_all(steps_of(host.work.id))
-        holdings.add(state_of(host.work.id), session.checkpoint)
 
 
 def expire(ledger: Ledger, retention_ms: int) -> bool:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import msgspec
 from msgspec.structs import replace
 
-from moorage.coordinator import retention
 from moorage.coordinator.dispatch import dispatch_of, is_due, is_in_use
 from moorage.coordinator.file_access import files_for, may_name
 from moorage.coordinator.intake import payload_problem, reading_problem
 from moorage.coordinator.output_desk import OutputDesk
+from moorage.coordinator.session_desk import SessionDesk
 from moorage.coordinator.streams import Streams
 from moorage.coordinator.switchboard import Peer, Switchboard
 from moorage.core import ranks
@@ -51,6 +51,7 @@ class WorkerDesk:
         self._board = board
         self._streams = streams
         self.output = OutputDesk(ledger)
+        self._sessions = SessionDesk(ledger)
         self._is_dead = is_dead
         self._peers: dict[str, Peer] = {}
         self._heard = dict.fromkeys(ledger.cluster.state.workers, now)
@@ -94,7 +95,7 @@ class WorkerDesk:
             if job.attempts[-1].stopping and not is_in_use(job, name):
                 self._board.send(peer, m.Stop(ticket))
             elif job.attempts[-1].parking:
-                self._board.send(peer, m.Park(ticket))
+                self._board.send(peer, self._sessions.park_order(job))
 
     def unreadable(self, peer: Peer, problem: str) -> None:
         self._ledger.record(e.OfferUnreadable(peer.incarnation, problem))
@@ -125,16 +126,14 @@ class WorkerDesk:
             case m.Listening(job, ticket, port):
                 if service := self._cluster.running(job, ticket, name):
                     self._listening(service, name, port)
-            case m.Opened(job, ticket, micros, checkpoint):
+            case m.Opened() | m.Progressed() | m.Saved() | m.Pinned():
+                host = self._cluster.running(message.job, message.ticket, name)
+                if host and host.session:
+                    self._sessions.receive(peer, host, message)
+            case m.Imported(job, ticket, libraries):
                 if (host := self._cluster.running(job, ticket, name)) and host.session:
-                    if checkpoint and not self._has_sent(peer, checkpoint):
-                        checkpoint = None
-                    if host.attempts[-1].opened is None:
-                        self._ledger.record(e.SessionOpened(job, ticket, micros, checkpoint))
-                        retention.keep_checkpoint(self._ledger, host)
-            case m.Pinned(job, ticket):
-                if (host := self._cluster.running(job, ticket, name)) and host.session:
-                    self._ledger.record(e.SessionPinned(job, ticket))
+                    self._sessions.libraries[job] = libraries
+                    self._preload([job], self._peers)
             case m.Memory(available, residents):
                 worker = self._cluster.state.workers[name]
                 # Shares are placed by what is available, so that must not exceed what there is.
@@ -159,7 +158,9 @@ class WorkerDesk:
         if not (job := self._cluster.running(ended.job, ended.ticket, worker)):
             return
         self.output.note_end(ended.job, ended.ticket)
-        if ending.checkpoint and not self._has_sent(peer, ending.checkpoint):
+        sessions, host = self._sessions, job.work.session or ended.job
+        sessions.sketch = ended.sketch
+        if ending.checkpoint and not sessions.accepts(peer, host, ending.checkpoint, ended.stored):
             ending = Ending("crashed", ending.micros, detail="its checkpoint is missing")
         if ref := ending.payload:
             problem = payload_problem(holdings.files, ref, ended.data)
@@ -180,7 +181,7 @@ class WorkerDesk:
             if job.work.gang:
                 self._release_holders(job, worker)
         if job.session and ended.job in self._cluster.state.jobs:
-            retention.keep_checkpoint(self._ledger, job)
+            sessions.keep_checkpoint(job)
 
     def _read(self, ended: m.Ended) -> None:
         assert ended.model
@@ -194,19 +195,20 @@ class WorkerDesk:
     def decided(self, decision: e.Event) -> None:
         match decision:
             case e.JobFinished():
-                pass  # With a placement the most common, so spared the cases below.
+                self._sessions.libraries.pop(decision.job, None)
             case e.Placed():
                 job = self._cluster.state.jobs[decision.job]
                 if job.session or job.text:
                     # The fact that placed it may have brought a checkpoint, which it must fetch.
                     host = self._cluster.state.jobs.get(job.work.session, job)
-                    retention.keep_checkpoint(self._ledger, host)
+                    self._sessions.keep_checkpoint(host)
                 for name in reversed(decision.workers):
                     self._dispatch(job, name)
             case e.StepTaken():
-                retention.keep_step(self._ledger, decision)
+                self._sessions.keep_step(decision)
             case e.ParkOrdered():
-                self._order(self._cluster.state.jobs[decision.job], m.Park(decision.ticket))
+                job = self._cluster.state.jobs[decision.job]
+                self._order(job, self._sessions.park_order(job))
             case e.StopOrdered():
                 self._order(self._cluster.state.jobs[decision.job], m.Stop(decision.ticket))
             case e.AttemptLost():
@@ -222,6 +224,7 @@ class WorkerDesk:
                 self.admitted.add(offer.name)
                 self._board.send(peer, welcome)
                 self._catch_up(peer, offer.name, listed)
+                self._preload(list(self._sessions.libraries), {offer.name: peer})
                 log.info("worker %s joined", offer.name)
             case e.Quarantined():
                 log.warning("worker %s is quarantined: %s", decision.worker, decision.reason)
@@ -237,6 +240,12 @@ class WorkerDesk:
             if peer.lists_files and (files := files_for(self._ledger, job)):
                 order = replace(order, files=files)
             self._board.send(peer, order)
+
+    def _preload(self, sessions: list[str], peers: dict[str, Peer]) -> None:
+        for session in sessions:
+            for name, order in self._sessions.preloads(session):
+                if name in peers:
+                    self._board.send(peers[name], order)
 
     def _order(self, job: Job, message: m.Message) -> None:
         for name in ranks.running(job.attempts[-1]):

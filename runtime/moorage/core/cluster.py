@@ -398,6 +398,16 @@ class Cluster:
     def _opened(self, event: e.SessionOpened) -> None:
         self.sessions.opened(self._current(event.job, event.ticket), event)
 
+    def _progressed(self, event: e.SessionProgressed) -> None:
+        self._current(event.job, event.ticket).attempts[-1].progress = event.stage, event.step
+
+    def _saved(self, event: e.SessionSaved) -> None:
+        self._current(event.job, event.ticket)
+        self.sessions.saved(event)
+
+    def _resumed(self, event: e.ResumeRequested) -> None:
+        self.sessions.resume(event)
+
     def _pinned(self, event: e.SessionPinned) -> None:
         self._current(event.job, event.ticket).attempts[-1].parking = None
         self.sessions.touch(event.job).pinned = True
@@ -489,6 +499,9 @@ _APPLY: dict[type, Callable[[Cluster, Any], None]] = {
     e.AttemptLost: Cluster._lost,
     e.StopOrdered: Cluster._stopping,
     e.SessionOpened: Cluster._opened,
+    e.SessionProgressed: Cluster._progressed,
+    e.SessionSaved: Cluster._saved,
+    e.ResumeRequested: Cluster._resumed,
     e.SessionPinned: Cluster._pinned,
     e.SessionRested: Cluster._rested,
     e.SessionExpired: Cluster._closing,

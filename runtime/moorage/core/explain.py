@@ -118,7 +118,7 @@ def job_info(
 def _attempt_info(state: State, job: Job, attempt: Attempt) -> AttemptInfo:
     placed = attempt.placed
     device = state.reports[placed.report].device
-    notes = session_story.generation_notes(attempt) if job.work.kind == "session" else ()
+    notes = session_story.generation_notes(job, attempt) if job.work.kind == "session" else ()
     return AttemptInfo(
         number=placed.attempt,
         ticket=attempt.ticket,

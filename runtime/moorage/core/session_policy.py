@@ -16,7 +16,7 @@ WINDOWS = {1: 256, 2: 1024}
 """By policy: how many calls a session's worker may hold."""
 MOST_LOSSES = 20
 
-_UNOPENED = ("raised", "exited", "unstartable", "device_fault", "unsaved")
+_UNOPENED = ("raised", "exited", "unstartable", "device_fault", "unsaved", "timed_out", "differs")
 _FATAL = (*_UNOPENED, "diverged")
 
 
@@ -170,7 +170,11 @@ def _advance(cluster: Cluster, cause: int, job: Job) -> Decisions:
         elif not attempt.stopping and (attempt.opened is not None or job.session.built):
             yield e.StopOrdered(cause, session_id, attempt.ticket)
     elif call and call.phase == "queued":
-        if job.phase == "parked":
+        if job.phase == "parked" and job.session.differs:
+            yield from refuse(cluster, cause, job, Outcome("failed", job.session.differs))
+            if job.session.closing:
+                yield from _advance(cluster, cause, job)
+        elif job.phase == "parked":
             yield from _requeue(cluster, cause, job, job.counted)
         elif attempt and attempt.opened is not None and not (attempt.parking or attempt.stopping):
             yield from _send_calls(cluster, cause, job)
@@ -215,6 +219,14 @@ def _return_quota(
             return
 
 
+def is_in_own_way(cluster: Cluster, job: Job) -> bool:
+    """Its next call needs the result of a job that has not started, so it leaves if it can."""
+    call, jobs = cluster.sessions.next_call(job.work.id), cluster.state.jobs
+    awaited = call.waiting_for if call and call.waiting_for else ()
+    can_replay = bool(job.work.terms and job.work.terms.recovery != "none")
+    return can_replay and any(jobs[other].phase != "running" for other in awaited)
+
+
 def _make_room(cluster: Cluster, cause: int) -> Decisions:
     """Park rested sessions, the longest idle first, on one worker for each waiting job."""
 
@@ -223,7 +235,7 @@ def _make_room(cluster: Cluster, cause: int) -> Decisions:
 
     by_worker: dict[str, list[Job]] = {}
     for job in sorted(cluster.sessions.rested.values(), key=order):
-        if job.session and not job.session.pinned:
+        if job.session and (not job.session.pinned or is_in_own_way(cluster, job)):
             by_worker.setdefault(job.attempts[-1].placed.workers[0], []).append(job)
     for lane in sorted(cluster.queue.all(), key=lambda lane: lane.head.rank):
         wanted = len(lane) * (lane.shape.gang.size if lane.shape.gang else 1)

@@ -21,13 +21,14 @@ def info(cluster: Cluster, job: Job) -> SessionInfo | None:
         generation=job.attempts[-1].placed.attempt if job.attempts else 0,
         steps=session.steps,
         checkpoint_step=session.checkpoint_step if session.checkpoint else None,
-        checkpoint_bytes=session.checkpoint.size if session.checkpoint else 0,
+        checkpoint_bytes=session.checkpoint.size + session.pack_bytes if session.checkpoint else 0,
         unchecked_steps=sum(not step.digest for step in session.history),
         pending_calls=len(calls.all) if calls else 0,
         pinned=session.pinned,
         last_active=session.active,
         memory=job.work.memory,
         transcript=session.checkpoint if job.text else None,
+        differs=session.differs.detail if session.differs else "",
     )
 
 
@@ -41,17 +42,33 @@ def summary(job: JobInfo) -> Iterator[str]:
         if session.unchecked_steps:
             yield f"{plural(session.unchecked_steps, 'step')} would be replayed unchecked"
         if session.pinned:
-            yield "It cannot be parked or moved: its object cannot be pickled."
-        if job.state == "parked":
+            yield "It is not parked to make room, since it cannot be saved. Its logs say why."
+        if session.differs:
+            yield f"It cannot be rebuilt as it was: {session.differs}. It waits to be resumed."
+        elif job.state == "parked":
             yield "It holds no process, and resumes at its next call."
 
 
-def generation_notes(attempt: Attempt) -> Iterator[str]:
+def _opening(job: Job, attempt: Attempt) -> str:
+    assert job.session
+    match attempt.progress:
+        case ("replaying", step):
+            return f"replaying step {step} of {job.session.steps}"
+        case ("loading", _):
+            return "loading its checkpoint"
+        case ("building", _):
+            return "running its constructor"
+    return "being rebuilt" if job.session.built else "being built"
+
+
+def generation_notes(job: Job, attempt: Attempt) -> Iterator[str]:
     if attempt.opened is not None:
         replay = f", {plural(attempt.replayed, 'step')} replayed" if attempt.replayed else ""
         yield f"opened at step {attempt.first_step} in {show_seconds(attempt.opened / 1e6)}{replay}"
+        if attempt.drift:
+            yield f"the replay differed by rounding: by at most {attempt.drift:.1e}, relatively"
     elif not attempt.ending:
-        yield "being built, or rebuilt from its checkpoint and steps"
+        yield _opening(job, attempt)
     if order := attempt.parking:
         yield f"told to park: {_PARKING.get(order.why) or f'{order.room_for} needed the room'}"
 
@@ -63,6 +80,6 @@ def call_reasons(cluster: Cluster, call: Job, host: Job) -> Iterator[str]:
         if attempt.stopping or attempt.parking:
             doing = "ending its generation"
         elif attempt.opened is None:
-            doing = "being rebuilt" if host.session and host.session.built else "being built"
+            doing = _opening(host, attempt)
     earlier = sum(other.seq < call.seq for other in cluster.sessions.calls_of(host.work.id))
     yield f"Its session {host.work.id} is {doing}, with {plural(earlier, 'call')} before this one."

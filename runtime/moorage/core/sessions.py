@@ -120,19 +120,36 @@ class Sessions:
         session, attempt = self.touch(event.job), job.attempts[-1]
         attempt.opened, session.pinned = event.micros, False
         attempt.first_step, attempt.replayed = session.steps, len(session.history)
+        attempt.drift = event.drift
         if not session.built:
             session.built, session.active = True, self._state.time
         if event.job not in self.calls:
             session.losses = 0
         if event.checkpoint:
-            session.save(event.checkpoint)
+            session.save(event.checkpoint, event.pack_bytes)
+
+    def saved(self, event: e.SessionSaved) -> None:
+        session = self.touch(event.job)
+        if not 0 <= (later_steps := session.steps - event.step) <= len(session.history):
+            raise Inconsistent(f"session {event.job} cannot go back to step {event.step}")
+        session.save(event.checkpoint, event.pack_bytes, later_steps)
+
+    def resume(self, event: e.ResumeRequested) -> None:
+        session = self.touch(event.job)
+        if not session.differs:
+            raise Inconsistent(f"session {event.job} does not wait to be resumed")
+        steps = session.history if event.choice == "replay" else []
+        session.history = [replace(step, digest="", sketch=None) for step in steps]
+        session.differs, session.active = None, self._state.time
 
     def generation_ended(self, job: Job, ending: Ending) -> None:
         session = self.touch(job.work.id)
         session.losses += ending.status in ("crashed", "lost")
         # One that was told to stop may hold a call that was rolled back.
         if ending.status == "parked" and ending.checkpoint and not job.attempts[-1].stopping:
-            session.save(ending.checkpoint)
+            session.save(ending.checkpoint, ending.pack_bytes)
+        elif ending.status == "differs" and session.built:
+            session.differs = ending
 
     def take_step(self, event: e.StepTaken) -> None:
         session, call = self.touch(event.job), self._state.jobs[event.call]
@@ -142,10 +159,13 @@ class Sessions:
         session.steps, session.losses = event.number, 0
         if (needs := self._state.needs[call.work.needs]).kernel:
             session.launched = with_launch(session.launched or Needs(), needs)
-        if attempt.ending.checkpoint:
-            session.save(attempt.ending.checkpoint)
+        if terms.recovery == "auto":  # The step may have let go of what could not be saved.
+            session.pinned = False
+        if (ending := attempt.ending).checkpoint:
+            session.save(ending.checkpoint, ending.pack_bytes)
         elif terms.recovery != "none":
             work, number = call.work, attempt.placed.attempt
+            checks = ending.digest, ending.micros, ending.sketch
             session.history.append(
-                Step(work.id, number, work.input, work.after, attempt.ending.digest)
+                Step(work.id, number, work.input, work.after, *checks, work.uses)
             )

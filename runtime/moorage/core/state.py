@@ -13,7 +13,7 @@ from moorage_protocol.events import AllowanceSet, Offer, ParkOrdered, Placed, Re
 from moorage_protocol.models import Model, Prompt, Serving
 from moorage_protocol.tenants import Allowance
 from moorage_protocol.views import KeyInfo, WorkerPhase
-from moorage_protocol.work import Ending, Phase, Ref, Resident, Work
+from moorage_protocol.work import Ending, Phase, Ref, Resident, Stage, Work
 
 
 class Inconsistent(Exception):
@@ -34,6 +34,8 @@ class Attempt(Struct, omit_defaults=True, gc=False):
     """How many microseconds this generation of a session took to open."""
     first_step: int = 0
     replayed: int = 0
+    drift: float = 0.0
+    progress: tuple[Stage, int] | None = None
     room_for: str = ""
     """The job that preempts it."""
     ranks: dict[str, Ending] | None = None
@@ -58,6 +60,9 @@ class Step(Struct, array_like=True, gc=False):
     input: Ref
     after: tuple[str, ...]
     digest: str
+    micros: int = 0
+    sketch: Ref | None = None
+    uses: tuple[Ref, ...] = ()
 
 
 class Session(Struct, omit_defaults=True):
@@ -76,9 +81,14 @@ class Session(Struct, omit_defaults=True):
     closing: Literal["", "closed", "expired"] = ""
     launched: Needs | None = None
     """What the kernels that were launched in it need."""
+    pack_bytes: int = 0
+    differs: Ending | None = None
+    """It cannot be rebuilt as it was, and has not been resumed."""
 
-    def save(self, checkpoint: Ref) -> None:
-        self.checkpoint, self.checkpoint_step, self.history = checkpoint, self.steps, []
+    def save(self, checkpoint: Ref, pack_bytes: int = 0, later_steps: int = 0) -> None:
+        self.checkpoint, self.pack_bytes = checkpoint, pack_bytes
+        self.checkpoint_step = self.steps - later_steps
+        self.history = self.history[len(self.history) - later_steps :]
 
 
 class Text(Struct, omit_defaults=True, gc=False):

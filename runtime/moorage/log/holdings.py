@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from moorage.log.connection import Connection, put_rows
 from moorage.log.pins import is_pinned
@@ -51,6 +51,16 @@ class Holdings:
         """A file that was touched after `finished` is in use again, and is left to the sweep."""
         self._released.update(dict.fromkeys(self.files_of(job), finished))
         self._db.execute("DELETE FROM holds WHERE job = ?", (job,))
+
+    def keep_only(self, job: str, digests: Container[str]) -> None:
+        held = self._db.execute("SELECT digest FROM holds WHERE job = ?", (job,)).fetchall()
+        rows = [(job, digest) for (digest,) in held if digest not in digests]
+        self._released.update(dict.fromkeys(set(self.files_of(job)), math.inf))
+        self._db.executemany("DELETE FROM holds WHERE job = ? AND digest = ?", rows)
+
+    def has(self, job: str, ref: Ref) -> bool:
+        query = "SELECT 1 FROM holds WHERE job = ? AND digest = ?"
+        return self._db.execute(query, (job, ref.digest)).fetchone() is not None
 
     def is_held(self, digest: str) -> bool:
         query = "SELECT 1 FROM holds WHERE digest = ? AND data IS NULL LIMIT 1"

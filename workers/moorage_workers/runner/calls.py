@@ -42,15 +42,21 @@ def _client_of(launch: bytes) -> bytes:
     return decode_launch(launch).client
 
 
+def _in_new_loop(coroutine: Any) -> Any:
+    import asyncio
+
+    return asyncio.run(coroutine)
+
+
 class Caller:
     def __init__(self, setup: Setup, tell: Callable[[Record], None]) -> None:
         self._setup = setup
         self.files = RunnerFiles(setup.folders)
         self._seat = setup.seat or Seat(0, 1, 0)
         self._device = DeviceHygiene(self._seat.device) if setup.gpu else None
-        self._reuse = Reuse(setup.located, lambda modules: tell(Imported(tuple(modules))))
-        self._residents = Residents(self._device, self._reuse)
-        self._surroundings = self._reuse.surroundings
+        self.reuse = Reuse(setup.located, lambda modules: tell(Imported(tuple(modules))))
+        self._residents = Residents(self._device, self.reuse)
+        self._surroundings = self.reuse.surroundings
         self._own_main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
         sys.modules["__mp_main__"] = sys.modules["__main__"]
         self._script = Script(sys.modules["__main__"])
@@ -59,6 +65,7 @@ class Caller:
         self._operations: object = None
         self._launcher: Launcher | None = None
         Current.launch = self._launch
+        self.run_coroutine: Callable[[Any], Any] = _in_new_loop
         self._pid = os.getpid()
         self._checked: set[str] = set()
 
@@ -106,7 +113,7 @@ class Caller:
         residents, launch = self._residents, self._surroundings.launch
         self._script.clear()
         sizes = residents.sizes()
-        is_fit = self._reuse.after_job(residents.processes() if sizes else (), bool(sizes))
+        is_fit = self.reuse.after_job(residents.processes() if sizes else (), bool(sizes))
         spent = result.spent or not is_fit or not (launch and launch.is_shared)
         if self._device and not spent:
             # Pools round up and fragment, so resident objects hold somewhat more than their size.
@@ -171,9 +178,7 @@ class Caller:
         try:
             value = function(*args, **kwargs)
             if isinstance(value, CoroutineType):
-                import asyncio
-
-                value = asyncio.run(value)
+                value = self.run_coroutine(value)
         except BaseException as error:
             if os.getpid() == self._pid:
                 raise

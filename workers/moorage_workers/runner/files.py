@@ -12,7 +12,8 @@ from moorage_workers.pipe import Folders
 class RunnerFiles(PayloadFiles):
     def __init__(self, folders: Folders) -> None:
         super().__init__(Path(os.fsdecode(folders.inbox)))
-        self._outbox = PayloadFiles(Path(os.fsdecode(folders.outbox)), patient=True)
+        self.outbox = os.fsdecode(folders.outbox)
+        self._outbox = PayloadFiles(Path(self.outbox), patient=True)
 
     def store(self, parts: Sequence[Part], salt: bytes | None = None) -> tuple[Ref, bytes | None]:
         return self._outbox.store(parts, salt)

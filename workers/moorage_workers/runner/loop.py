@@ -1,12 +1,13 @@
 """A runner's loop."""
 
+import functools
 import os
 import select
 import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 import msgspec
@@ -48,7 +49,8 @@ def serve(channel_fd: int, tickets_fd: int) -> NoReturn:
     tell(pipe.Ready())
     waiter = Waiter()
     waiter.poll.register(tickets, select.EPOLLIN)
-    while token := tickets.recv(pipe.TICKET.size):
+    next_ticket: Callable[[], bytes] = functools.partial(tickets.recv, pipe.TICKET.size)
+    while token := next_ticket():
         (ticket,) = pipe.TICKET.unpack(token)
         while type(run := next(messages)) is not pipe.Run or run.ticket != ticket:
             pass  # The worker has taken it back.
@@ -59,13 +61,14 @@ def serve(channel_fd: int, tickets_fd: int) -> NoReturn:
                 tell(pipe.Outdated())
                 break
         elif run.action == "open":
-            from moorage_workers.runner.session import Session
+            from moorage_workers.sessions.session import Session
 
-            assert run.terms
-            session = Session(caller, run.terms, lambda: tell(pipe.Saving()))
-            result = session.open(run)
+            session = Session(caller, run, tickets, tell)
+            result, next_ticket = session.open(run), session.next_ticket
+        elif run.action == "call":
+            result = session.call(run)
         else:
-            result = session.call(run) if run.action == "call" else session.park()
+            result = session.park(only_whole=run.action == "park_if_whole")
         signal.setitimer(signal.ITIMER_REAL, 0)  # An alarm that it left would hit the next job.
         spent = not streams.end_job(setup.marker) or result.spent
         tell(msgspec.structs.replace(result, spent=True) if spent else result)

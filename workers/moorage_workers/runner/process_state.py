@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 from moorage_workers.runner import settings
 from moorage_workers.runner.settings import Setting
 
+Name = tuple[str, int]
+"""A setting's library, or "" for Python, and its place among that one's settings."""
+
 
 class Change(NamedTuple):
     setting: int
@@ -34,28 +37,34 @@ def _copy(value: Any) -> Any:
     return value.copy() if type(value) in (list, dict) else value
 
 
+def _unlike(one: dict[Any, Any], other: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: value for key, value in one.items() if key not in other or other[key] != value}
+
+
 class ProcessState:
     def __init__(self) -> None:
         self._settings: list[Setting] = []
+        self._names: list[Name] = []
         self._readers: list[Any] = []
         self._normal: list[Any] = []
         self._unmet = dict(settings.OF_LIBRARIES)
-        self._add(settings.of_python())
+        self._add("", settings.of_python())
         for name in settings.OF_LIBRARIES:
             self.meet(name)
 
-    def _add(self, found: Iterable[Setting]) -> None:
+    def _add(self, library: str, found: Iterable[Setting]) -> None:
         with contextlib.suppress(AttributeError):
-            for setting in found:
+            for place, setting in enumerate(found):
                 with contextlib.suppress(AttributeError, TypeError):
                     self._normal.append(_copy(setting.read()))
                     self._settings.append(setting)
+                    self._names.append((library, place))
                     self._readers.append(setting.read)
 
     def meet(self, name: str) -> None:
         """As soon as a module is imported, before anything can change its settings."""
         if name in self._unmet and (module := sys.modules.get(name)):
-            self._add(self._unmet.pop(name)(module))
+            self._add(name, self._unmet.pop(name)(module))
 
     @property
     def has_other_variables(self) -> bool:
@@ -91,6 +100,23 @@ class ProcessState:
             setting = self._settings[change.setting]
             if (wanted := change.onto(now := _copy(setting.read()))) != now:
                 setting.write(wanted)
+
+    def changes(self) -> dict[Name, tuple[Any, Any]]:
+        """Each setting that is not normal, before and now. Of a dict, the items that differ."""
+        found = {}
+        if (values := [*map(operator.call, self._readers)]) != self._normal:
+            for name, before, now in zip(self._names, self._normal, values, strict=False):
+                if before != now:
+                    both = isinstance(before, dict) and isinstance(now, dict)
+                    pair = (_unlike(before, now), _unlike(now, before)) if both else None
+                    found[name] = pair or (before, _copy(now))
+        return found
+
+    def redo(self, changes: dict[Name, tuple[Any, Any]]) -> None:
+        """Make those of another process here."""
+        places = {name: place for place, name in enumerate(self._names)}
+        known = {places[name]: change for name, change in changes.items() if name in places}
+        self.apply([Change(place, *c) for place, c in known.items() if c[1] is not None])
 
     def restore(self) -> bool:
         """False if something cannot be put back."""

@@ -30,9 +30,10 @@ def _directory() -> bytes:
 class Reuse:
     def __init__(self, located: tuple[bytes, ...], on_import: Callable[[list[str]], None]) -> None:
         """`on_import` is given the libraries that a template could have imported."""
-        self._state, self._seeds, self._leftovers = ProcessState(), Seeds(), Leftovers()
-        self.surroundings = Surroundings(located, self._state.keeping)
+        self.state, self._seeds, self._leftovers = ProcessState(), Seeds(), Leftovers()
+        self.surroundings = Surroundings(located, self.state.keeping)
         self._on_import = on_import
+        self.on_module: Callable[[str], None] = lambda _: None
         self._told = {name for name in PRELOADED if name in sys.modules}
         self._importing = threading.local()
         self._took_variables = False
@@ -46,14 +47,16 @@ class Reuse:
             return self._load(name, import_)
         if getattr(self._importing, "active", False):
             module = self._load(name, import_)
-            self._state.meet(name)
+            self.state.meet(name)
+            self.on_module(name)
             return module
         self._importing.active, directory = True, _directory()
         try:
-            may_read = self._state.has_other_variables and self._is_users_import(name)
-            with self._state.keeping():
+            may_read = self.state.has_other_variables and self._is_users_import(name)
+            with self.state.keeping():
                 module = self._load(name, import_)
-                self._state.meet(name)
+                self.state.meet(name)
+                self.on_module(name)
         finally:
             self._importing.active = False
         self._took_variables |= may_read
@@ -77,7 +80,7 @@ class Reuse:
     def load_resident(self, loader: Callable[[], Any]) -> tuple[Any, Belongings]:
         before, changes = self._leftovers.processes(), list[Change]()
         took_variables = self._took_variables
-        with self._state.noting(changes):
+        with self.state.noting(changes):
             value = loader()
         self._took_variables = took_variables
         self._leftovers.accept_threads()
@@ -86,7 +89,7 @@ class Reuse:
     def use_resident(self, belongings: Belongings) -> None:
         """The job finds the process as if it had called the loader itself."""
         if threading.current_thread() is threading.main_thread():
-            self._state.apply(belongings.changes)
+            self.state.apply(belongings.changes)
 
     def after_job(self, owned: Collection[int], has_residents: bool) -> bool:
         """False if the runner must be replaced. `owned` are resident objects' processes."""
@@ -99,6 +102,6 @@ class Reuse:
                 return False
             self.surroundings.leave()
             self._seeds.after_job()
-            return self._state.restore() and (has_residents or not self._took_variables)
+            return self.state.restore() and (has_residents or not self._took_variables)
         except Exception:  # A job can break a library in any way.
             return False

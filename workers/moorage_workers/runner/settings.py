@@ -1,4 +1,7 @@
-"""The settings of a process that are cheap to read and to put back."""
+"""The settings of a process that are cheap to read and to put back.
+
+Stored checkpoints name a setting by its place among its library's, so a new one goes last.
+"""
 
 import _signal  # type: ignore[import-not-found]
 import functools

@@ -41,7 +41,7 @@ class Surroundings:
         """What is changed within `keeping` stays for later jobs."""
         self._located, self._keeping = located, keeping
         self.launch: Launch | None = None
-        self.directory = b""
+        self.directory = self.started_in = b""
         self._fallback = b"/"
         with contextlib.suppress(OSError):
             self._fallback = os.getcwdb()
@@ -69,6 +69,7 @@ class Surroundings:
                 raise Error(f"cannot enter {os.fsdecode(launch.cwd)}: {error.strerror}") from None
             os.chdir(self._fallback)
         self._entered = time.time_ns()
+        self.started_in = self.started_in or os.getcwdb()
 
     def _adopt(self, launch: Launch, snapshot: bytes) -> Launch:
         if launch.python_version not in ((0, 0), sys.version_info[:2]):

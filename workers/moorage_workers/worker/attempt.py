@@ -16,7 +16,7 @@ from moorage_protocol.messages import Dispatch
 from moorage_protocol.payloads import PayloadFiles, error_text
 from moorage_protocol.units import show_seconds
 from moorage_protocol.work import Ending
-from moorage_workers.pipe import Action, Folders
+from moorage_workers.pipe import Action, Folders, Result
 from moorage_workers.worker.children import Children
 from moorage_workers.worker.inheritance import inherited
 from moorage_workers.worker.uplink import Uplink
@@ -33,7 +33,7 @@ class Attempt:
     arrived: float = field(default_factory=time.monotonic)
     started: float | None = None
     stopping: Reason | None = None
-    saving: bool = False
+    result: Result | None = None
     held_up: bool = False
     action: Action = "run"
     false_starts: int = 0
@@ -43,7 +43,7 @@ class Attempt:
     @property
     def deadline(self) -> float | None:
         limit = self.dispatch.work.timeout_ms
-        if not limit or not self.started or self.stopping or self.saving:
+        if not limit or not self.started or self.stopping:
             return None
         return self.started + limit / 1000
 

@@ -72,7 +72,7 @@ def _deliver(station: Station, order: Order) -> None:
     if isinstance(order, m.Dispatch):
         station.start(order)
     elif isinstance(order, m.Park):
-        station.park(order.ticket)
+        station.park(order.ticket, order.optional)
     else:
         station.stop(order.ticket)
 
@@ -197,7 +197,9 @@ class _Worker:
                 if orders := uplink.receive(received):
                     self._link.expect()
                 for order in orders:
-                    if courier and not self._leaving:
+                    if isinstance(order, m.Preload):
+                        station.preload(order)
+                    elif courier and not self._leaving:
                         courier.take(order)
                     else:
                         _deliver(station, order)

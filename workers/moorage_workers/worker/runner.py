@@ -19,10 +19,11 @@ from moorage_workers.worker.attempt import Attempt, Site
 from moorage_workers.worker.channel import DONTWAIT, Channel
 from moorage_workers.worker.children import Child, Stream
 from moorage_workers.worker.ranks import Part
-from moorage_workers.worker.templates import Templates
+from moorage_workers.worker.templates import Templates, kind_of
 from moorage_workers.worker.workspace import Workspace
 
-_Told = pipe.Ready | pipe.Saving | pipe.Imported | pipe.Outdated | pipe.Result
+News = pipe.Saving | pipe.Saved | pipe.Progress | pipe.Imported
+_Told = News | pipe.Ready | pipe.Outdated | pipe.Result
 _decode = msgspec.msgpack.Decoder(_Told).decode
 _FALSE_STARTS = 3
 _LONG_LINE = 5
@@ -71,6 +72,7 @@ class Runner:
         self.used = time.monotonic()
         self.ending = False
         self.ready = False
+        self.on_news: Callable[[News], None] = lambda _: None
         self._marker = os.urandom(16)
         self._markers = {1: 0, 2: 0}
         """By how many jobs each stream is ahead of the results."""
@@ -86,7 +88,7 @@ class Runner:
         argv = [self._python, "-P", "-m", "moorage_workers.runner", *arguments]
         env = part.env if part else site.environment(launch, with_device)
         self._templates = templates
-        self._kind = self.tenant, launch.python, frozenset(env.items())
+        self._kind = kind_of(self.tenant, launch, env)
         with theirs, contextlib.ExitStack() as undo:
             undo.callback(self._close)
             path = workspace.places.import_path
@@ -142,6 +144,7 @@ class Runner:
     def give(self, attempt: Attempt, budget: int) -> None:
         dispatch = attempt.dispatch
         work = dispatch.work
+        terms = () if attempt.action == "run" else (work.code, work.timeout_ms, not work.retries)
         self._channel.put(
             pipe.Run(
                 dispatch.ticket,
@@ -157,6 +160,7 @@ class Runner:
                 attempt.action,
                 work.terms,
                 dispatch.restore if attempt.action == "open" else None,
+                *terms,
             )
         )
         self._new_tickets += pipe.TICKET.pack(dispatch.ticket)
@@ -206,11 +210,10 @@ class Runner:
             self.ready = True
             if type(message) is pipe.Result and self.attempts:
                 self._finish(message)
-            elif type(message) is pipe.Saving and self.attempts:
-                self.attempts[0].saving = True
-            elif type(message) is pipe.Imported:
-                if self._templates:
+            elif isinstance(message, News):
+                if self._templates and type(message) is pipe.Imported:
                     self._templates.imported(self._kind, message.modules)
+                self.on_news(message)
             elif type(message) is pipe.Outdated and self._has_finished_one:
                 self._is_outdated = True
                 self.end(gently=False)
@@ -224,6 +227,7 @@ class Runner:
         markers[1] -= markers[1] > 0
         markers[2] -= markers[2] > 0
         attempt = self.attempts.popleft()
+        attempt.result = None if attempt.stopping else result
         self.used, self._has_finished_one = time.monotonic(), True
         self._streams_until = self.used + 25 * _GATHER if result.ending.micros < _TINY else 0
         if result.spent:

@@ -1,5 +1,6 @@
 """Carries out the coordinator's orders on one device: what starts when, and what stops."""
 
+import contextlib
 import math
 import os
 from collections import deque
@@ -8,7 +9,7 @@ import msgspec
 
 from moorage_protocol import payloads
 from moorage_protocol.errors import Error
-from moorage_protocol.messages import Dispatch
+from moorage_protocol.messages import Dispatch, Preload
 from moorage_protocol.work import RETURNED, Ending
 from moorage_workers.pinning.unpacking import folder_of, unpacked
 from moorage_workers.worker.attempt import Attempt, Reason, Site
@@ -16,7 +17,7 @@ from moorage_workers.worker.command import Command
 from moorage_workers.worker.pool import Pool
 from moorage_workers.worker.ranks import Holder, only_holds
 from moorage_workers.worker.runner import Runner
-from moorage_workers.worker.session import Session
+from moorage_workers.worker.session import Session, prepare_for
 from moorage_workers.worker.texts import Texts
 
 PATIENCE = 0.1
@@ -118,9 +119,13 @@ class Station:
         else:
             self._texts.stop(ticket, why)
 
-    def park(self, ticket: int) -> None:
+    def preload(self, order: Preload) -> None:
+        with contextlib.suppress(*_UNSTARTABLE):
+            prepare_for(self._site, self.pool.templates, order)
+
+    def park(self, ticket: int, optional: bool) -> None:
         if session := self._sessions.get(ticket):
-            session.park()
+            session.park(optional)
         else:
             self.stop(ticket)  # If it is still waiting here, it goes back.
 
@@ -239,7 +244,9 @@ class Station:
         if work.kind == "command":
             return Command(self._site, attempt, self._ended)
         if work.kind == "session":
-            session = Session(self._site, attempt, pool.budget(attempt, None), self._ended)
+            session = Session(
+                self._site, attempt, pool.budget(attempt, None), pool.templates, self._ended
+            )
             self._sessions[attempt.dispatch.ticket] = session
             return session
         if runner:

@@ -25,6 +25,10 @@ Key = tuple[str, bytes, frozenset[tuple[bytes, bytes]]]
 """Tenant, interpreter and variables."""
 
 
+def kind_of(tenant: str, launch: Launch, env: dict[bytes, bytes]) -> Key:
+    return tenant, launch.python, frozenset(env.items())
+
+
 class Template:
     def __init__(
         self,
@@ -152,12 +156,23 @@ class Templates:
     def _start_plain(self) -> None:
         self._plain = self._start(b"", self._plain_env, set())
 
-    def choose(self, key: Key, launch: Launch, import_path: list[bytes]) -> Template | None:
-        """The one to fork a runner from, if one is ready."""
-        is_known = key in self._wanted
+    def _remember(self, key: Key) -> None:
         self._wanted[key] = self._wanted.pop(key, set())
         if len(self._wanted) > _REMEMBERED:
             self._wanted.popitem(last=False)
+
+    def prepare(self, key: Key, modules: Iterable[str]) -> None:
+        """For a runner that may be needed at any time."""
+        self._remember(key)
+        self._wanted[key].update(name for name in modules if name in pipe.PRELOADED)
+        self._provide(key)
+        if own := self._own.get(key):
+            own.used = time.monotonic()
+
+    def choose(self, key: Key, launch: Launch, import_path: list[bytes]) -> Template | None:
+        """The one to fork a runner from, if one is ready."""
+        is_known = key in self._wanted
+        self._remember(key)
         is_plain = self._is_plain(key)
         if is_known and (self._wanted[key] or not is_plain):
             self._provide(key)  # A sweep's variables may differ for every job.

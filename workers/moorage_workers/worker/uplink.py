@@ -22,11 +22,20 @@ _OUTPUT_IN_FLIGHT = 2 * limits.MIB
 _CHUNK_COST = 4 * limits.KIB
 
 
-def _files_in(message: m.Ended | m.Opened | m.Pinned) -> list[Ref]:
+Notice = m.Ended | m.Opened | m.Saved | m.Pinned
+Order = m.Dispatch | m.Stop | m.Park | m.Preload
+
+
+def _files_in(message: Notice) -> list[Ref]:
+    if isinstance(message, m.Pinned):
+        return []
+    stored = message.stored or m.Stored()
     if isinstance(message, m.Ended):
-        named = [message.ending.checkpoint, None if message.data else message.ending.payload]
-        return [ref for ref in named if ref]
-    return [message.checkpoint] if isinstance(message, m.Opened) and message.checkpoint else []
+        checkpoint, result = message.ending.checkpoint, message.ending.payload
+        named = [None if stored.data else checkpoint, None if message.data else result]
+    else:
+        named = [None if stored.data else message.checkpoint]
+    return [*stored.new_packs, *filter(None, named)]
 
 
 class Uplink:
@@ -56,7 +65,8 @@ class Uplink:
         self._lines: dict[int, Lines] = {}
         self._spools: dict[int, Spool] = {}
         self._unspooled: dict[int, Spool] = {}
-        self._lanes: dict[int, deque[m.Ended | m.Opened | m.Pinned]] = {}
+        self._lanes: dict[int, deque[Notice]] = {}
+        self._uploading: list[m.Saved] = []
         self._output_in_flight = 0
         self._engines: dict[str, set[int]] = {}
         self._replies: dict[int, tuple[list[int], list[str]]] = {}
@@ -67,14 +77,14 @@ class Uplink:
         )
         return m.WorkerHello(log, offer, self._report, tuple(self.held), self.carry is not None)
 
-    def receive(self, frame: bytes) -> list[m.Dispatch | m.Stop | m.Park]:
+    def receive(self, frame: bytes) -> list[Order]:
         messages, acknowledged = self.dialer.receive(frame)
         for sent in acknowledged:
             if isinstance(sent, m.Ended):
                 del self.held[sent.ticket]
             elif isinstance(sent, m.Output):
                 self._output_in_flight -= len(sent.chunk.data) + _CHUNK_COST
-        orders: list[m.Dispatch | m.Stop | m.Park] = []
+        orders: list[Order] = []
         for message in messages:
             if not isinstance(message, m.Dispatch):
                 if isinstance(message, m.Welcome):
@@ -157,6 +167,8 @@ class Uplink:
         lane: int = 0,
         model: Model | None = None,
         prompt: Prompt | None = None,
+        stored: m.Stored | None = None,
+        sketch: bytes | None = None,
     ) -> None:
         """A call's `lane` is its session's ticket."""
         if self._lines and (lines := self._lines.pop(ticket, None)):
@@ -169,17 +181,23 @@ class Uplink:
             if spool:
                 self._unspooled[ticket] = spool
         self._replies.pop(ticket, None)
-        self.tell(m.Ended(self.held[ticket], ticket, ending, data, model, prompt), lane)
+        found = model, prompt, stored, sketch
+        self.tell(m.Ended(self.held[ticket], ticket, ending, data, *found), lane)
 
-    def tell(self, message: m.Ended | m.Opened | m.Pinned, lane: int = 0) -> None:
+    def tell(self, message: Notice, lane: int = 0) -> None:
         """After the attempt's output, so that whoever sees an outcome can read all of that, and
         after what is already in its lane, so that a session's steps are reported in order.
         """
         lane = lane or message.ticket
+        if self._uploading and type(message) is not m.Saved and getattr(message, "stored", None):
+            # This checkpoint may share files with those, so it follows them.
+            self._line_up_saved(lane)
         if self.carry and (files := _files_in(message)):
             self._carrying[message.ticket] += 1
             self.carry(message.ticket, files)
-        if self._must_wait(message.ticket) or lane in self._lanes:
+        if type(message) is m.Saved and message.ticket in self._carrying:
+            self._uploading.append(message)  # Later steps need not wait for it.
+        elif self._must_wait(message.ticket) or lane in self._lanes:
             self._lanes.setdefault(lane, deque()).append(message)
         else:
             self.dialer.send(message)
@@ -189,6 +207,7 @@ class Uplink:
 
     def disown(self, ticket: int, refs: list[Ref]) -> None:
         """These were not sent, so no report may name them: the store may have another job's."""
+        self._uploading = [saved for saved in self._uploading if _files_in(saved) != refs]
         for waiting in self._lanes.values():
             for index, message in enumerate(list(waiting)):
                 if message.ticket != ticket or _files_in(message) != refs:
@@ -197,11 +216,18 @@ class Uplink:
                     detail = "a file that it wrote could not be sent; see the worker's log"
                     ending = Ending("crashed", message.ending.micros, detail=detail)
                     waiting[index] = m.Ended(message.job, ticket, ending)
-                else:
+                elif isinstance(message, m.Opened):
                     waiting[index] = msgspec.structs.replace(message, checkpoint=None)
 
     def carried(self, ticket: int) -> None:
         self._carrying -= Counter([ticket])
+        if ticket not in self._carrying:
+            self._line_up_saved(ticket)
+
+    def _line_up_saved(self, ticket: int) -> None:
+        for saved in [each for each in self._uploading if each.ticket == ticket]:
+            self._uploading.remove(saved)
+            self._lanes.setdefault(ticket, deque()).append(saved)
 
     def leave(self, done: bool) -> None:
         self._leaving = True

@@ -1,0 +1,112 @@
+"""What is recorded of a step, and whether its replay agrees with that.
+
+A step's digest is that of its result, then for some steps "/" and that of the object, or "+" and
+that of the object with its modules' data.
+"""
+
+import re
+import time
+from typing import Any
+
+from moorage_protocol.messages import Replay
+from moorage_workers.sessions import sketch, structure
+from moorage_workers.sessions.modules import Modules
+from moorage_workers.sessions.sketch import Sketch
+
+ONCE = "once"
+"""The digest of a step that must not be taken again."""
+_SHARE = 30
+"""The object is sketched after a method for at most one part in so many of the time."""
+_UNNOTICED = 0.0005
+_GROWTH = 4
+"""Rounding differences grow from step to step, but not by more than this."""
+
+
+class Outcome:
+    """Of a call. It is dropped before the next one, since a result may be large."""
+
+    value: Any = None
+    error: BaseException | None = None
+
+
+class Checks:
+    def __init__(self, salt: bytes, modules: Modules, allows_rounding: bool) -> None:
+        self._salt, self._modules, self._allows_rounding = salt, modules, allows_rounding
+        self._cost = 0.0
+        self._sketched: dict[str, float] = {}
+        self._rounding = 0.0
+        self.drift = 0.0
+        """The largest difference that was put down to rounding."""
+
+    def _of_result(self, outcome: Outcome) -> str:
+        if outcome.error:
+            return structure.of_error(outcome.error, self._salt)
+        return structure.of_result(outcome.value, self._salt)
+
+    def _of_state(self, value: object, with_modules: bool) -> Sketch | None:
+        try:
+            if with_modules and self._modules.names:
+                return Sketch(
+                    [
+                        value,
+                        *(
+                            members
+                            for _, members, _ in sorted(self._modules.data(), key=lambda d: d[0])
+                        ),
+                    ]
+                )
+            return Sketch(value)
+        except Exception:  # Its threads may be changing it, and its classes may do anything.
+            return None
+
+    def record(
+        self, value: object, outcome: Outcome, code: str, has_next: bool, with_modules: bool
+    ) -> tuple[str, Sketch | None]:
+        """The digest, and the object's sketch if there is time for one."""
+        digest, began = self._of_result(outcome), time.monotonic()
+        is_due = began - self._sketched.get(code, -1e9) > _SHARE * self._cost
+        if not is_due and (has_next or self._cost > _UNNOTICED):
+            return digest, None
+        if state := self._of_state(value, with_modules):
+            digest += "/+"[with_modules] + state.digest(self._salt)
+        self._sketched[code] = now = time.monotonic()
+        self._cost = min(
+            now - began, 2 * self._cost or 1e9
+        )  # One slow time may be the scheduler's.
+        return digest, state
+
+    def numbers(self, outcome: Outcome, state: Sketch | None) -> bytes | None:
+        sketches = self._of_state(outcome.value, False), state
+        return sketch.encode([each.numbers() for each in sketches if each])
+
+    def difference(self, value: object, outcome: Outcome, step: Replay) -> str:
+        """Empty if the replay of this step is as good as the step."""
+        recorded, mark, recorded_state = (*re.split("([/+])", step.digest), "", "")[:3]
+        state = self._of_state(value, mark == "+") if mark else None
+        is_comparable = recorded.startswith(structure.VERSION) or (outcome.error and step.digest)
+        if is_comparable and self._of_result(outcome) != recorded:
+            what = "gave another result"
+        elif state and state.digest(self._salt) != recorded_state:
+            what = "left another state"
+        else:
+            return ""
+        if not (step.sketch and self._allows_rounding) or outcome.error:
+            return what
+        sketches = [each for each in (self._of_state(outcome.value, False), state) if each]
+        whole = state or (None if self._rounding else self._of_state(value, False))
+        self._rounding = max([self._rounding, *(s.rounding for s in (*sketches, whole) if s)])
+        pairs = zip(sketch.decode(step.sketch), sketches, strict=False)
+        found = [sketch.distances(then, now.numbers()) for then, now in pairs]
+        floats, integers = map(max, zip(*found, strict=True))
+        allowed = max(self._rounding, _GROWTH * self.drift)
+        # Only a difference in floats is a sign of rounding, and only that can explain the others.
+        if max(floats, integers) > allowed or not (
+            floats or self.drift or self._is_noisy(integers)
+        ):
+            return f"{what} (by {floats:.1e}, relatively)" if allowed < floats < 10 else what
+        self.drift = min(max(self.drift, floats), 2)
+        return ""
+
+    def _is_noisy(self, integers: float) -> bool:
+        """On a device or in half precision, the first differences may lie between the samples."""
+        return not integers and self._rounding >= 1e-3

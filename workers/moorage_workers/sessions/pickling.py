@@ -1,0 +1,68 @@
+"""A pickler that keeps more than others do. Stored checkpoints name `_handler`."""
+
+import io
+import logging
+import sys
+from typing import Any
+
+from moorage_protocol import codec
+from moorage_workers.sessions.arrays import ArrayReducer
+from moorage_workers.sessions.generators import reduce_cupy_state
+from moorage_workers.sessions.memory import Spans
+
+
+def _handler(kind: type[logging.Handler], state: dict[str, Any], stream: str) -> logging.Handler:
+    handler: Any = kind.__new__(kind)
+    logging.Handler.__init__(handler)
+    vars(handler).update(state, stream=getattr(sys, stream, None))
+    return handler  # type: ignore[no-any-return]
+
+
+def _reduce_handler(handler: Any) -> Any:
+    state = {k: v for k, v in vars(handler).items() if k not in ("lock", "stream")}
+    if isinstance(handler, logging.FileHandler):  # It opens its file again when it next writes.
+        return _handler, (type(handler), state | {"mode": "a"}, "")
+    for name in ("stdout", "stderr"):
+        if vars(handler).get("stream") is getattr(sys, name):
+            return _handler, (type(handler), state, name)
+    return NotImplemented
+
+
+def _is_plain_optimizer(value: object) -> bool:
+    base = getattr(sys.modules.get("torch.optim"), "Optimizer", None)
+    return bool(base and getattr(type(value), "__getstate__", None) is base.__getstate__)
+
+
+class _Pickler(codec.Pickler):
+    arrays: ArrayReducer
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if (reduced := self.arrays.reduce(value)) is not NotImplemented:
+            return reduced
+        if kind.__name__ == "RandomState" and kind.__module__.startswith("cupy"):
+            return reduce_cupy_state(value)
+        if kind in codec.LOCKS and repr(value).startswith("<unlocked"):
+            return codec.LOCKS[kind], ()
+        if isinstance(value, logging.StreamHandler):
+            return _reduce_handler(value)
+        if _is_plain_optimizer(value):  # It would drop a subclass's attributes, and its hooks.
+            state = {name: each for name, each in vars(value).items() if name != "step"}
+            return object.__new__, (kind,), state
+        return super().reducer_override(value)
+
+
+def dump(value: object) -> tuple[memoryview, Spans]:
+    """No array's memory is read yet."""
+    pickler = _Pickler(file := io.BytesIO(), 5)
+    pickler.arrays = ArrayReducer()
+    pickler.dump(value)
+    return file.getbuffer(), pickler.arrays.spans
+
+
+def can_dump(value: object) -> bool:
+    try:
+        dump(value)
+    except Exception:
+        return False
+    return True

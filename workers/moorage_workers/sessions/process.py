@@ -1,0 +1,102 @@
+"""What a session's steps have done to their process, apart from the object."""
+
+import importlib
+import marshal
+import os
+import sys
+import threading
+from typing import Any
+
+from moorage_protocol import codec
+from moorage_workers.pipe import PRELOADED
+from moorage_workers.runner.process_state import Name
+from moorage_workers.runner.reuse import Reuse
+from moorage_workers.runner.surroundings import is_installed
+from moorage_workers.sessions import generators
+from moorage_workers.sessions.event_loop import EventLoop
+from moorage_workers.sessions.modules import Modules
+from moorage_workers.sessions.pickling import can_dump
+
+
+class Unsavable(Exception):
+    pass
+
+
+def _is_plain(value: Any) -> bool:
+    try:
+        marshal.dumps(value)
+    except ValueError:
+        return False
+    return True
+
+
+def _runs_users_code(thread: threading.Thread) -> bool:
+    target = getattr(thread, "_target", None) or thread.run
+    path = getattr(getattr(target, "__code__", None), "co_filename", None)
+    is_ours = str(getattr(target, "__module__", "")).startswith("moorage_")
+    return bool(path and not is_installed(path) and not is_ours)
+
+
+class Process:
+    def __init__(self, reuse: Reuse, loop: EventLoop) -> None:
+        self._settings, self._surroundings, self._loop = reuse.state, reuse.surroundings, loop
+        self.modules = Modules()
+        self._tried: dict[Name, tuple[Any, bool]] = {}
+        self._watches_cupy = False
+        codec.Definitions.keeps_classes = True
+        reuse.on_module = self._imported
+        self._imported("cupy")
+
+    def _imported(self, name: str) -> None:
+        if name == "cupy" and name in sys.modules and not self._watches_cupy:
+            self._watches_cupy = True
+            generators.watch_cupy()
+        self.modules.imported(name)
+
+    def _can_keep(self, name: Name, change: Any) -> bool:
+        if name not in self._tried or self._tried[name][0] != change:
+            self._tried[name] = change, can_dump(change)
+        return self._tried[name][1]
+
+    def unsaved_setting(self) -> str:
+        """Names one that a checkpoint leaves out, if there is any."""
+        for name, change in self._settings.changes().items():
+            if not self._can_keep(name, change):
+                return f"a setting of {name[0] or 'Python'} cannot be pickled: {change[1]!r:.200}"
+        return ""
+
+    def state(self) -> tuple[bytes, Any]:
+        """What `prepare` and `restore` take."""
+        if self._loop.has_tasks:
+            raise Unsavable("it has background tasks")
+        if threading.active_count() > 1 and any(map(_runs_users_code, threading.enumerate())):
+            raise Unsavable("it has a thread of its own running")
+        changes = self._settings.changes()
+        early = {name: c for name, c in changes.items() if not name[0] and _is_plain(c)}
+        late = {n: c for n, c in changes.items() if n not in early and self._can_keep(n, c)}
+        directory = os.getcwdb()
+        if directory == self._surroundings.started_in:
+            directory = b""
+        modules = [name for name in PRELOADED if name in sys.modules]
+        modules += [library for library, _ in late if library] + self.modules.names
+        data = list(self.modules.data())
+        rest = late, data, list(codec.rebuilt_classes), generators.states()
+        return marshal.dumps((early, directory, modules)), rest
+
+    def prepare(self, preparation: bytes) -> None:
+        early, directory, modules = marshal.loads(preparation)
+        self._settings.redo(early)
+        for name in modules:
+            try:
+                importlib.import_module(name)
+            except ImportError:
+                if name not in PRELOADED:  # A template may have had it without any need.
+                    raise
+        if directory:
+            os.chdir(directory)
+
+    def restore(self, rest: Any) -> None:
+        late, data, _, states = rest
+        self._settings.redo(late)
+        self.modules.restore(data)
+        generators.set_states(states)

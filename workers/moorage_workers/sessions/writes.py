@@ -1,0 +1,73 @@
+"""Noticing that a call has written to a file, since a replay would do that again."""
+
+import contextlib
+import fcntl
+import os
+import re
+import stat
+import sys
+from typing import Any
+
+_CHANGES = frozenset({"os.rename", "os.remove", "os.rmdir", "os.truncate", "os.link", "os.symlink"})
+_HEARD = _CHANGES | {"open", "sqlite3.connect"}
+_WRITING = os.O_WRONLY | os.O_RDWR
+_SCRATCH = re.compile(
+    r"^/(dev|proc|sys|memfd:)|/(__pycache__|\.cache|\.cupy|\.nv|\.triton|torchinductor_[^/]*|pymp-[^/]*)/"
+    r"| \(deleted\)$"
+)
+_WRITE_BYTES = re.compile(rb"\nwrite_bytes: (\d+)")
+
+
+class FileWrites:
+    def __init__(self, own_folder: str) -> None:
+        self._own = own_folder
+        self._has_heard = self._must_scan = False
+        self._open: dict[int, tuple[int, ...]] = {}
+        """The files that are open for writing, as they last were."""
+        self._counters = -1
+        with contextlib.suppress(OSError):
+            self._counters = os.open("/proc/thread-self/io", os.O_RDONLY)
+        sys.addaudithook(self._hear)
+
+    def _counts(self, path: str) -> bool:
+        return not path.startswith(self._own) and not _SCRATCH.search(path)
+
+    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in _HEARD or (event == "open" and not arguments[2] & _WRITING):
+            return
+        if not isinstance(path := arguments[0], int) and self._counts(os.fsdecode(path)):
+            self._must_scan = True
+            caller = sys._getframe(1).f_code.co_name
+            self._has_heard |= event != "sqlite3.connect" and caller != "_get_default_tempdir"
+
+    def _stamps(self, descriptors: Any) -> dict[int, tuple[int, ...]]:
+        found: dict[int, tuple[int, ...]] = {}
+        for descriptor in descriptors:
+            with contextlib.suppress(OSError):
+                status = os.fstat(descriptor)
+                if descriptor in self._open or (
+                    stat.S_ISREG(status.st_mode)
+                    and fcntl.fcntl(descriptor, fcntl.F_GETFL) & _WRITING
+                    and self._counts(os.readlink(f"/proc/self/fd/{descriptor}"))
+                ):
+                    found[descriptor] = status.st_ino, status.st_mtime_ns, status.st_size
+        return found
+
+    def any_since_asked(self) -> bool:
+        """Through Python, or through a file that stays open."""
+        wrote = self._has_heard
+        if self._must_scan or self._open:
+            before = self._open
+            if self._must_scan:
+                self._open = {}
+            self._open = self._stamps(
+                map(int, os.listdir("/proc/self/fd")) if self._must_scan else before
+            )
+            wrote |= any(before.get(fd) != now for fd, now in self._open.items() if now[2])
+        self._has_heard = self._must_scan = False
+        return wrote
+
+    def bytes_written(self) -> int:
+        """By this thread, as the kernel counts them: also by native code, and to caches."""
+        found = self._counters >= 0 and _WRITE_BYTES.search(os.pread(self._counters, 512, 0))
+        return int(found[1]) if found else 0
