@@ -3,12 +3,17 @@
 import io
 import logging
 import sys
+from types import FunctionType
 from typing import Any
 
 from moorage_protocol import codec
 from moorage_workers.sessions.arrays import ArrayReducer
 from moorage_workers.sessions.generators import reduce_cupy_state
 from moorage_workers.sessions.memory import Spans
+
+_PLUMBING = "builtins", "cloudpickle.", "moorage_"
+_by_name: set[object] = set()
+"""Finding out again that these go by name would be much of a small checkpoint's time."""
 
 
 def _handler(kind: type[logging.Handler], state: dict[str, Any], stream: str) -> logging.Handler:
@@ -36,8 +41,18 @@ def _is_plain_optimizer(value: object) -> bool:
 class _Pickler(codec.Pickler):
     arrays: ArrayReducer
 
+    def _reduce_code(self, value: Any) -> Any:
+        if value in _by_name:
+            return NotImplemented
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented and value.__module__.startswith(_PLUMBING):
+            _by_name.add(value)
+        return reduced
+
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is FunctionType or kind is type:
+            return self._reduce_code(value)
         if (reduced := self.arrays.reduce(value)) is not NotImplemented:
             return reduced
         if kind.__name__ == "RandomState" and kind.__module__.startswith("cupy"):
