@@ -217,6 +217,8 @@ class Restore(Record, frozen=True):
     replay: tuple[Replay, ...]
     data: bytes | None = None
     """The checkpoint, unless it is a file."""
+    accepted: bool = False
+    """Its user accepts whatever this replay gives."""
 
 
 class Reading(Record, frozen=True, tag=True):

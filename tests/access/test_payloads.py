@@ -18,13 +18,14 @@ import moorage
 from moorage.coordinator.depot import Depot
 from moorage_protocol import limits
 from moorage_protocol.access import Key
+from moorage_protocol.events import SessionSaved
 from moorage_protocol.freight import PIECE, WINDOW, Put, Reply
 from moorage_protocol.payloads import PayloadFiles
 from moorage_protocol.place import Place
 from moorage_protocol.porter import Porter
 from moorage_protocol.work import Ref
 from tests.checkpoints import tiny
-from tests.processes import until
+from tests.processes import logged, until
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +55,7 @@ def test_objects_dependencies_and_code_reach_the_worker(ann, tmp_path):
     assert job.logs().startswith("tcp://127.0.0.1:")
 
 
-@pytest.mark.parametrize("recovery", ["replay", "checkpoint"])
+@pytest.mark.parametrize("recovery", ["auto", "replay", "checkpoint"])
 def test_a_session_keeps_its_order_and_moves_between_hosts(hosts, ann, recovery):
     class Digest:
         def __init__(self, start):
@@ -80,6 +81,23 @@ def test_a_session_keeps_its_order_and_moves_between_hosts(hosts, ann, recovery)
         successor.terminate()
         assert successor.wait(60) == 0
         assert session.call("add", b"moved").result() == twin.add(b"moved")
+
+
+def test_background_checkpoints_cross_and_leave_no_copy(hosts, ann):
+    def step(state):
+        state["head"] = os.urandom(2 << 20)
+        return len(state["head"])
+
+    ann.submit(step, {}).result()  # Its code stays for later jobs.
+    saved, before = len(logged(hosts.dir, SessionSaved)), fetched(hosts)
+    with ann.options(checkpoint_every=1).session(dict, frozen=bytearray(os.urandom(8 << 20))) as s:
+        until(lambda: s.call(step).result() and len(logged(hosts.dir, SessionSaved)) > saved + 3)
+        digest = s.call(lambda state: hashlib.sha256(state["head"]).digest()).result()
+        assert len(fetched(hosts) - before) <= 4  # Its input, and its first and latest checkpoint.
+        s.park()
+        assert s.call(lambda state: hashlib.sha256(state["head"]).digest()).result() == digest
+        assert "replayed" not in str(s.explain())
+    until(lambda: fetched(hosts) <= before)
 
 
 def test_a_chat_reads_and_writes_its_transcript_from_afar(ann, tmp_path):

@@ -274,7 +274,11 @@ def test_what_cannot_be_saved_is_not_parked_for_room_nor_replayed_into_a_file(cl
         roll_back(session)
         with pytest.raises(moorage.SessionDiverged, match=r"step 1 .* must not run twice"):
             session.call("log").result()
-    assert ((tmp_path / "log").read_text(), waiting.result()) == ("line\n", 0)
+        assert (tmp_path / "log").read_text() == "line\n"
+        session.resume("replay")
+        roll_back(session)
+        assert isinstance(session.call("log").exception(), moorage.SessionDiverged)
+    assert ((tmp_path / "log").read_text(), waiting.result()) == ("line\n" * 2, 0)
 
 
 def test_async_methods_share_a_loop_whose_tasks_run_between_calls(client, tmp_path):
@@ -410,3 +414,69 @@ def test_any_mix_of_faults_keeps_what_was_acknowledged(daemons, tmp_path, seed):
         entries += [call.result(60) for call in calls]
         assert session.call(lambda diary: diary.entries).result(60) == entries
     assert (tmp_path / "effects").read_text().splitlines() == written
+
+
+def test_a_mapped_file_is_changed_once_by_each_call(client, tmp_path):
+    def count(model):
+        if not hasattr(model, "counts"):
+            model.counts = np.memmap(tmp_path / "counts", np.int64, "w+", shape=1000)
+        model.counts[1] += 1
+        return int(model.counts[1]) > 0
+
+    with client.session(Large) as session:
+        cf.wait([session.call(count) for _ in range(3)])
+        roll_back(session)
+        assert session.call(lambda model: int(model.counts[1])).result() == 3
+
+
+def test_half_precision_nearby_does_not_excuse_other_integers(client):
+    def scatter(model):
+        model.half, model.hits = np.ones(4, np.float16), np.zeros(100_000, int)
+        model.hits[1 + int.from_bytes(os.urandom(1))] = int.from_bytes(os.urandom(4))
+
+    with client.session(Large) as session:
+        session.call(scatter).result()
+        roll_back(session)
+        assert isinstance(session.call("get").exception(), moorage.SessionDiverged)
+
+
+@pytest.mark.parametrize("how", ["loop", "thread"])
+def test_parking_for_room_loses_no_timer(client, tmp_path, how):
+    async def later(values):
+        def ring():
+            values.append(1)
+            (tmp_path / "rung").touch()
+
+        if how == "loop":
+            asyncio.get_running_loop().call_later(0.5, ring)
+        else:
+            threading.Timer(0.5, ring).start()
+
+    with client.session(list) as session:
+        session.call(later).result()
+        waiting = client.submit(int)
+        until((tmp_path / "rung").exists)
+        assert session.call("copy").result() == [1]
+    assert waiting.result() == 0
+
+
+def test_a_drain_moves_a_session_that_has_just_declined_to_make_room(daemons, tmp_path):
+    class Stuck(list):
+        def __getstate__(self):
+            if (tmp_path / "slow").exists():
+                (tmp_path / "saving").touch()
+                until(lambda: not (tmp_path / "slow").exists())
+            raise TypeError("not this one")
+
+    daemons.coordinator()
+    daemons.worker()
+    client = daemons.connect()
+    session = client.session(Stuck)
+    session.call("append", 1).result()
+    (tmp_path / "slow").touch()
+    client.submit(int)
+    until((tmp_path / "saving").exists)
+    drain = daemons.start("drain", client.workers()[0].id)
+    until(lambda: client.workers()[0].state == "draining")
+    (tmp_path / "slow").unlink()
+    assert (drain.wait(60), session.info().state) == (0, "queued")

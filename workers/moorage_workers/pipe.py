@@ -45,6 +45,8 @@ class Folders(Record, frozen=True):
     kernels: bytes
     cache: bytes
     spill: bytes
+    carried: bool = False
+    """Its worker sends on what it writes, and deletes a background checkpoint's files then."""
 
 
 class Setup(Record, frozen=True, tag=True):
@@ -98,6 +100,8 @@ class Saved(Record, frozen=True, tag=True):
     step: Count
     checkpoint: Ref
     stored: Stored
+    of_held: bool = False
+    """It belongs to the last of the results that are held."""
 
 
 class Progress(Record, frozen=True, tag=True):

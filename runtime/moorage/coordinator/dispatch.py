@@ -33,7 +33,7 @@ def _restore(ledger: Ledger, session_id: str, session: Session) -> m.Restore:
     )
     ref = session.checkpoint
     data = ledger.holdings.get(state_of(session_id), ref) if ref else None
-    return m.Restore(ref, session.steps - len(replay), replay, data)
+    return m.Restore(ref, session.steps - len(replay), replay, data, session.accepts_replay)
 
 
 def _text_dispatch(ledger: Ledger, job: Job, text: Text, forced: tuple[int, ...]) -> m.Dispatch:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from moorage.coordinator.file_access import may_name
 from moorage.coordinator.retention import state_of, steps_of
-from moorage.coordinator.switchboard import Peer
+from moorage.coordinator.switchboard import Peer, Switchboard
 from moorage.core.eligibility import could_hold, granted
 from moorage.core.session_policy import is_in_own_way
 from moorage.core.state import Job
@@ -28,8 +28,8 @@ def _is_content(ref: Ref, data: bytes) -> bool:
 
 
 class SessionDesk:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._holdings = ledger, ledger.holdings
+    def __init__(self, ledger: Ledger, board: Switchboard) -> None:
+        self._ledger, self._holdings, self._board = ledger, ledger.holdings, board
         self._offered: dict[Ref, m.Stored] = {}
         """The checkpoint of the latest message that had one."""
         self.sketch: bytes | None = None
@@ -62,10 +62,12 @@ class SessionDesk:
                 record(e.SessionOpened(job, ticket, micros, ref, size, drift))
             case m.Progressed(job, ticket, stage, step) if attempt.opened is None:
                 record(e.SessionProgressed(job, ticket, stage, step))
-            case m.Saved(job, ticket, step, ref, stored) if not attempt.stopping:
+            case m.Saved(job, ticket, step, ref, stored):
                 is_new = session.steps - len(session.history) < step <= session.steps
                 if is_new and self.accepts(peer, job, ref, stored):
                     record(e.SessionSaved(job, ticket, step, ref, stored.pack_bytes))
+                elif is_new:  # Its later ones would name the missing files too.
+                    self._board.send(peer, m.Park(ticket))
             case m.Pinned(job, ticket):
                 record(e.SessionPinned(job, ticket))
         if host.work.id in self._ledger.cluster.state.jobs:

@@ -51,7 +51,7 @@ class WorkerDesk:
         self._board = board
         self._streams = streams
         self.output = OutputDesk(ledger)
-        self._sessions = SessionDesk(ledger)
+        self._sessions = SessionDesk(ledger, board)
         self._is_dead = is_dead
         self._peers: dict[str, Peer] = {}
         self._heard = dict.fromkeys(ledger.cluster.state.workers, now)

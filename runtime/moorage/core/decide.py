@@ -277,6 +277,14 @@ def _park(cluster: Cluster, fact: e.ParkRequested, cause: int) -> Decisions:
         yield from sessions.park(cause, job, "asked")
 
 
+def _pinned(cluster: Cluster, fact: e.SessionPinned, cause: int) -> Decisions:
+    """A drain may have begun while it was asked to make room."""
+    job = cluster.state.jobs[fact.job]
+    worker = cluster.state.workers[job.attempts[-1].placed.workers[0]]
+    if not worker.takes_work and job.work.terms and job.work.terms.recovery != "none":
+        yield from sessions.park(cause, job, "drain")
+
+
 def _backoff_elapsed(cluster: Cluster, fact: e.BackoffElapsed, cause: int) -> Decisions:
     job = cluster.state.jobs.get(fact.job)
     if job is None or job.phase != "backoff":
@@ -300,5 +308,6 @@ _DECIDE: dict[type, Callable[[Cluster, Any, int], Decisions]] = {
     e.DryRunRequested: _dry_run,
     e.DrainRequested: _drain,
     e.ParkRequested: _park,
+    e.SessionPinned: _pinned,
     e.BackoffElapsed: _backoff_elapsed,
 }

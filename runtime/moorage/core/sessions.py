@@ -120,7 +120,7 @@ class Sessions:
         session, attempt = self.touch(event.job), job.attempts[-1]
         attempt.opened, session.pinned = event.micros, False
         attempt.first_step, attempt.replayed = session.steps, len(session.history)
-        attempt.drift = event.drift
+        attempt.drift, session.accepts_replay = event.drift, False
         if not session.built:
             session.built, session.active = True, self._state.time
         if event.job not in self.calls:
@@ -138,8 +138,9 @@ class Sessions:
         session = self.touch(event.job)
         if not session.differs:
             raise Inconsistent(f"session {event.job} does not wait to be resumed")
-        steps = session.history if event.choice == "replay" else []
-        session.history = [replace(step, digest="", sketch=None) for step in steps]
+        session.accepts_replay = event.choice == "replay"
+        if not session.accepts_replay:
+            session.history = []
         session.differs, session.active = None, self._state.time
 
     def generation_ended(self, job: Job, ending: Ending) -> None:

@@ -84,6 +84,7 @@ class Session(Struct, omit_defaults=True):
     pack_bytes: int = 0
     differs: Ending | None = None
     """It cannot be rebuilt as it was, and has not been resumed."""
+    accepts_replay: bool = False
 
     def save(self, checkpoint: Ref, pack_bytes: int = 0, later_steps: int = 0) -> None:
         self.checkpoint, self.pack_bytes = checkpoint, pack_bytes

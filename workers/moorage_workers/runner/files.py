@@ -1,6 +1,7 @@
 """A runner's payloads. It may be unable to write where it reads."""
 
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,8 +13,14 @@ from moorage_workers.pipe import Folders
 class RunnerFiles(PayloadFiles):
     def __init__(self, folders: Folders) -> None:
         super().__init__(Path(os.fsdecode(folders.inbox)))
+        self._carried = folders.carried
         self.outbox = os.fsdecode(folders.outbox)
         self._outbox = PayloadFiles(Path(self.outbox), patient=True)
+
+    def await_sending(self, refs: Sequence[Ref]) -> None:
+        """Of a background checkpoint's files."""
+        while self._carried and any(self._outbox.has(ref) or self.has(ref) for ref in refs):
+            time.sleep(0.02)
 
     def store(self, parts: Sequence[Part], salt: bytes | None = None) -> tuple[Ref, bytes | None]:
         return self._outbox.store(parts, salt)

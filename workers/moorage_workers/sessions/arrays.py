@@ -97,6 +97,7 @@ def _shared_mapping(array: Any) -> Any:
 class ArrayReducer:
     def __init__(self) -> None:
         self.spans = Spans()
+        self.maps_files = False
         self._shared: dict[object, _Call] = {}
         """One object for each storage or file, so that it is rebuilt once."""
 
@@ -126,6 +127,7 @@ class ArrayReducer:
             kind = None if type(array).__name__ in ("ndarray", "memmap") else type(array)
             return self._view(array, HOST, address, "numpy", kind, writable)
         where = str(whole.filename), "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes
+        self.maps_files |= whole.mode != "r"
         data = self._shared.setdefault(where, _Call(_mapped_file, where))
         layout = array.shape, array.dtype, array.strides, address - whole.ctypes.data
         return _array, (data, type(array), layout, writable)

@@ -34,6 +34,7 @@ class Manifest(Record, frozen=True):
     spans: list[tuple[int, int, int]]
     chunks: list[Chunk]
     packs: list[Ref]
+    maps_files: bool
 
 
 class Capture(NamedTuple):
@@ -41,6 +42,7 @@ class Capture(NamedTuple):
     regions: list[tuple[int, memory.Library, int, int]]
     spans: list[tuple[int, int, int]]
     contents: list[memoryview]
+    maps_files: bool
     holds: object
     """The owners of the contents that were not copied."""
 
@@ -56,28 +58,29 @@ class Checkpoints:
     def capture(self, value: object, must_copy: bool) -> Capture:
         """With `must_copy`, the object may change before this is written."""
         preparation, rest = self._process.state()
-        pickled, spans = pickling.dump((value, rest))
-        regions, places = spans.merge()
+        pickled, arrays = pickling.dump((value, rest))
+        regions, places = arrays.spans.merge()
         contents = [pickled, *(region.read(must_copy) for region in regions)]
         memory.finish_reading(regions)
         layouts = [(r.device, r.allocator, r.size, r.misalignment) for r in regions]
-        return Capture(preparation, layouts, places, contents, None if must_copy else regions)
+        holds = None if must_copy else regions
+        return Capture(preparation, layouts, places, contents, arrays.maps_files, holds)
 
     def write(self, capture: Capture) -> tuple[Ref, Stored]:
         chunks, own, new, old = self._packs.write(capture.contents)
         layout = len(capture.contents[0]), capture.regions, capture.spans
-        manifest = msgspec.msgpack.encode(Manifest(capture.preparation, *layout, chunks, new + old))
-        ref, data = self._files.store([_TITLE, manifest, *own])
+        manifest = Manifest(capture.preparation, *layout, chunks, new + old, capture.maps_files)
+        ref, data = self._files.store([_TITLE, msgspec.msgpack.encode(manifest), *own])
         self._packs.remember(chunks, new + old)
         return ref, Stored(data, tuple(new), tuple(old))
 
     def load(
         self, ref: Ref, data: bytes | None, on_unpickling: Callable[[], None]
-    ) -> tuple[Any, int, float]:
-        """The object, its size, and how many seconds its bytes took to read."""
+    ) -> tuple[Any, int, float, bool]:
+        """The object, its size, the seconds that reading took, and whether it writes to files."""
         parts = self._files.load(ref, data)
         if parts[0][: len(_TITLE) - 1] != _TITLE[:-1]:
-            return first_version.load(parts), ref.size, 0
+            return first_version.load(parts), ref.size, 0, False
         if parts[0] != _TITLE:
             raise PayloadError("the checkpoint is of a later version. Upgrade Moorage here.")
         manifest = msgspec.msgpack.decode(parts[1], type=Manifest)
@@ -100,4 +103,4 @@ class Checkpoints:
         finally:
             loaded_spans.reset(token)
         self._process.restore(rest)
-        return value, len(pickled) + sum(map(len, regions)), seconds
+        return value, len(pickled) + sum(map(len, regions)), seconds, manifest.maps_files

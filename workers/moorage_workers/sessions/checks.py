@@ -18,6 +18,7 @@ ONCE = "once"
 _SHARE = 30
 """The object is sketched after a method for at most one part in so many of the time."""
 _UNNOTICED = 0.0005
+_ON_DEVICE = 1e-3
 _GROWTH = 4
 """Rounding differences grow from step to step, but not by more than this."""
 
@@ -83,7 +84,7 @@ class Checks:
         """Empty if the replay of this step is as good as the step."""
         recorded, mark, recorded_state = (*re.split("([/+])", step.digest), "", "")[:3]
         state = self._of_state(value, mark == "+") if mark else None
-        is_comparable = recorded.startswith(structure.VERSION) or (outcome.error and step.digest)
+        is_comparable = recorded.startswith(structure.VERSION) or bool(outcome.error)
         if is_comparable and self._of_result(outcome) != recorded:
             what = "gave another result"
         elif state and state.digest(self._salt) != recorded_state:
@@ -95,18 +96,14 @@ class Checks:
         sketches = [each for each in (self._of_state(outcome.value, False), state) if each]
         whole = state or (None if self._rounding else self._of_state(value, False))
         self._rounding = max([self._rounding, *(s.rounding for s in (*sketches, whole) if s)])
-        pairs = zip(sketch.decode(step.sketch), sketches, strict=False)
-        found = [sketch.distances(then, now.numbers()) for then, now in pairs]
-        floats, integers = map(max, zip(*found, strict=True))
+        pairs = [*zip(sketch.decode(step.sketch), (s.numbers() for s in sketches), strict=False)]
+        floats, integers = map(max, zip(*(sketch.distances(*pair) for pair in pairs), strict=True))
         allowed = max(self._rounding, _GROWTH * self.drift)
         # Only a difference in floats is a sign of rounding, and only that can explain the others.
-        if max(floats, integers) > allowed or not (
-            floats or self.drift or self._is_noisy(integers)
-        ):
+        # On a device, the first of those may lie between the samples of a result.
+        is_same_on_host = all(then.checksum == now.checksum for then, now in pairs)
+        is_unseen = is_same_on_host and not integers and self._rounding >= _ON_DEVICE
+        if max(floats, integers) > allowed or not (floats or self.drift or is_unseen):
             return f"{what} (by {floats:.1e}, relatively)" if allowed < floats < 10 else what
         self.drift = min(max(self.drift, floats), 2)
         return ""
-
-    def _is_noisy(self, integers: float) -> bool:
-        """On a device or in half precision, the first differences may lie between the samples."""
-        return not integers and self._rounding >= 1e-3

@@ -25,7 +25,9 @@ class EventLoop:
             return False
         import asyncio
 
-        return bool(asyncio.all_tasks(self._runner.get_loop()))
+        loop: Any = self._runner.get_loop()
+        handles = *getattr(loop, "_scheduled", ()), *getattr(loop, "_ready", ())
+        return bool(asyncio.all_tasks(loop)) or not all(handle.cancelled() for handle in handles)
 
     def wait(self, descriptor: int, until: float | None) -> None:
         """For it to be readable, or for a time on the monotonic clock."""

@@ -9,7 +9,6 @@ from typing import Any
 from moorage_protocol import codec
 from moorage_workers.sessions.arrays import ArrayReducer
 from moorage_workers.sessions.generators import reduce_cupy_state
-from moorage_workers.sessions.memory import Spans
 
 _PLUMBING = "builtins", "cloudpickle.", "moorage_"
 _by_name: set[object] = set()
@@ -67,12 +66,12 @@ class _Pickler(codec.Pickler):
         return super().reducer_override(value)
 
 
-def dump(value: object) -> tuple[memoryview, Spans]:
+def dump(value: object) -> tuple[memoryview, ArrayReducer]:
     """No array's memory is read yet."""
     pickler = _Pickler(file := io.BytesIO(), 5)
     pickler.arrays = ArrayReducer()
     pickler.dump(value)
-    return file.getbuffer(), pickler.arrays.spans
+    return file.getbuffer(), pickler.arrays
 
 
 def can_dump(value: object) -> bool:

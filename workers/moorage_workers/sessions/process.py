@@ -1,5 +1,6 @@
 """What a session's steps have done to their process, apart from the object."""
 
+import functools
 import importlib
 import marshal
 import os
@@ -32,6 +33,10 @@ def _is_plain(value: Any) -> bool:
 
 def _runs_users_code(thread: threading.Thread) -> bool:
     target = getattr(thread, "_target", None) or thread.run
+    if isinstance(thread, threading.Timer):
+        return not thread.finished.is_set()
+    while isinstance(target, functools.partial):
+        target = target.func
     path = getattr(getattr(target, "__code__", None), "co_filename", None)
     is_ours = str(getattr(target, "__module__", "")).startswith("moorage_")
     return bool(path and not is_installed(path) and not is_ours)
@@ -68,7 +73,7 @@ class Process:
     def state(self) -> tuple[bytes, Any]:
         """What `prepare` and `restore` take."""
         if self._loop.has_tasks:
-            raise Unsavable("it has background tasks")
+            raise Unsavable("it has background tasks or timers")
         if threading.active_count() > 1 and any(map(_runs_users_code, threading.enumerate())):
             raise Unsavable("it has a thread of its own running")
         changes = self._settings.changes()

@@ -24,6 +24,8 @@ class Saver:
         self.is_saved = False
         """The state is that of the latest checkpoint, or of the one that is being written."""
         self.is_small = True
+        self.maps_files = False
+        """The state has arrays whose changes go to a file."""
         self.problem = ""
         self.steps = 0
         self.seconds = 0.0
@@ -34,8 +36,9 @@ class Saver:
         self._writer: threading.Thread | None = None
         self._told: set[str] = set()
 
-    def loaded(self, size: int, seconds: float) -> None:
+    def loaded(self, size: int, seconds: float, maps_files: bool) -> None:
         self.is_saved, self.is_small, self._cost = True, size <= _SMALL, seconds
+        self.maps_files = maps_files
 
     def note_step(self, seconds: float) -> None:
         self.steps += 1
@@ -48,17 +51,17 @@ class Saver:
         return self.steps >= terms.checkpoint_steps or self.seconds * 1000 >= terms.checkpoint_ms
 
     def is_cheap_after(self, seconds: float) -> bool:
-        return self.is_small or (not self._is_writing and _SHARE * self._cost <= seconds)
+        return self.is_small or (not self.is_writing and _SHARE * self._cost <= seconds)
 
     @property
-    def _is_writing(self) -> bool:
+    def is_writing(self) -> bool:
         return bool(self._writer and self._writer.is_alive())
 
     def next_start(self, is_idle: bool) -> float:
         """When a background checkpoint is due, on the monotonic clock."""
         if self.is_saved or (self.problem and not self.steps):
             return math.inf
-        if self._is_writing:
+        if self.is_writing:
             return time.monotonic() + _IDLE
         if self.is_overdue:
             return self._ended + _SHARE * self._pause
@@ -84,6 +87,7 @@ class Saver:
         else:
             is_quick = time.thread_time() - used <= _QUICK or (self.is_small and not self._cost)
             self.is_saved, self.problem = True, ""
+            self.maps_files = capture is not None and capture.maps_files
             self.is_small = capture is not None and capture.size <= _SMALL and is_quick
         self._ended = time.monotonic()
         self._pause = self._cost = self._ended - began
@@ -113,9 +117,13 @@ class Saver:
         return capture and self._write(capture)
 
     def start(self, value: object, on_written: Callable[[Ref, Stored], None]) -> None:
+        """The time that `on_written` takes is part of its cost."""
+
         def write(capture: Capture) -> None:
             if written := self._write(capture):
                 on_written(*written)
+                self._cost += time.monotonic() - self._ended
+                self._ended = time.monotonic()
 
         if capture := self._capture(value, must_copy=True):
             self._writer = threading.Thread(target=write, args=[capture], daemon=True)

@@ -79,8 +79,8 @@ class Session:
         saver = self._saver
         if self._recovery == "checkpoint" and not saver.is_saved:
             return self._save_or_fail(result)
-        is_due = saver.is_small or not self._has_checkpoint
-        if self._recovery == "auto" and is_due and not saver.is_saved and (saved := self._save()):
+        is_due = self._recovery == "auto" and (saver.is_small or not self._has_checkpoint)
+        if (is_due or run.restore.accepted) and not saver.is_saved and (saved := self._save()):
             return _with(result, saved)
         return result
 
@@ -91,7 +91,7 @@ class Session:
         self._step = restore.step
         steps = list(enumerate(restore.replay, restore.step + 1))
         for number, step in steps:
-            if step.digest == ONCE:
+            if step.digest == ONCE and not restore.accepted:
                 self._stop_at(number, step, "must not run twice: it wrote a file, or has retries=0")
         if restore.checkpoint:
             caller.read_input(run.input, run.data, run)
@@ -104,24 +104,24 @@ class Session:
             # The call itself may have been given longer than its session.
             limit = run.timeout_ms and max(run.timeout_ms, step.micros // 500)
             self._tell(pipe.Progress("replaying", number, limit))
-            self._replay(number, step)
+            self._replay(number, step, restore.accepted)
 
     def _load(self, run: Run, ref: Ref, data: bytes | None) -> None:
         self._tell(pipe.Progress("loading", 0, 0))
         on_unpickling = functools.partial(self._tell, pipe.Progress("loading", 0, run.timeout_ms))
         try:
-            self._object, size, seconds = self._checkpoints.load(ref, data, on_unpickling)
+            loaded = self._checkpoints.load(ref, data, on_unpickling)
         except Exception as error:
             text = "".join(traceback.format_exception(error))
             raise Halt("unstartable", f"its checkpoint cannot be loaded:\n{text}") from None
-        self._saver.loaded(size, seconds)
-        self._has_checkpoint = True
+        self._saver.loaded(*loaded[1:])
+        self._object, self._has_checkpoint = loaded[0], True
 
     def _stop_at(self, number: int, step: Replay, problem: str) -> None:
         self._difference = f"step {number} (job {step.job}) {problem}"
         raise Halt("differs", "")
 
-    def _replay(self, number: int, step: Replay) -> None:
+    def _replay(self, number: int, step: Replay, is_accepted: bool) -> None:
         self._caller.set_context(step.job, step.attempt)
         began = time.monotonic()
         try:
@@ -133,7 +133,7 @@ class Session:
         outcome, self._outcome = self._outcome, Outcome()
         self._step += 1
         self._saver.note_step(time.monotonic() - began)
-        if what := self._checks.difference(self._object, outcome, step):
+        if not is_accepted and (what := self._checks.difference(self._object, outcome, step)):
             if outcome.error:
                 traceback.print_exception(outcome.error)
                 what += ", an exception that the session's logs show,"
@@ -182,7 +182,8 @@ class Session:
     def _after_auto(self, run: Run, result: Result, outcome: Outcome) -> Result:
         assert self._writes
         saver, seconds = self._saver, result.ending.micros / 1e6
-        once, has_next = self._writes.any_since_asked() or run.once, self._has_next()
+        once = self._writes.any_since_asked() or run.once or saver.maps_files
+        has_next = self._has_next()
         (self._short.add if seconds < _SHORT else self._short.discard)(run.code)
         holds = has_next and not once and seconds < _SHORT and self._can_hold()
         if not holds and (once or self._has_native_writes or saver.is_cheap_after(seconds)):
@@ -210,7 +211,8 @@ class Session:
         if not self._held:
             self._held_since = time.monotonic()
         has_room = self._held < _MOST_HELD and time.monotonic() < self._held_since + _LONGEST_HOLD
-        return has_room and self._saver.is_small and self._step > self._holds_from
+        is_quick = self._saver.is_small and not self._saver.is_writing
+        return has_room and is_quick and self._step > self._holds_from
 
     def _save(self) -> tuple[Ref, Stored] | None:
         self._held = 0
@@ -221,7 +223,7 @@ class Session:
     def _save_held(self) -> None:
         self._tell(pipe.Saving())
         if saved := self._save():
-            self._tell(pipe.Saved(self._step, *saved))
+            self._tell(pipe.Saved(self._step, *saved, of_held=True))
         self._tell(pipe.Saving(done=True))
 
     def _save_or_fail(self, result: Result) -> Result:
@@ -232,9 +234,12 @@ class Session:
         return Result(Ending("unsaved", result.ending.micros, ref), data, spent=True)
 
     def _save_in_background(self) -> None:
-        step = self._step
+        def report(step: int, ref: Ref, stored: Stored) -> None:
+            self._tell(pipe.Saved(step, ref, stored))
+            self._caller.files.await_sending([ref, *stored.new_packs])
+
         self._tell(pipe.Saving())
-        self._saver.start(self._object, lambda *saved: self._tell(pipe.Saved(step, *saved)))
+        self._saver.start(self._object, functools.partial(report, self._step))
         self._tell(pipe.Saving(done=True))
 
     def next_ticket(self) -> bytes:
@@ -256,16 +261,13 @@ class Session:
 
     def park(self, only_whole: bool) -> Result:
         """If it stays, the order is handed back."""
-        saver = self._saver
         if self._held:
             self._save_held()
-        saver.wait()
         if only_whole and (problem := self._process.unsaved_setting()):
             print(f"[moorage: the session is not parked: {problem}]", file=sys.stderr)
             return Result(RETURNED)
-        if not saver.is_saved and (saved := self._save()):
+        if saved := self._save():  # Also with no step since the last: a timer may have run.
             return _with(Result(Ending("parked"), spent=True), saved)
-        if not saver.is_saved and (only_whole or self._recovery == "none"):
+        if only_whole or self._recovery == "none":
             return Result(RETURNED)
-        detail = "" if saver.is_saved else "without a new checkpoint"
-        return Result(Ending("parked", detail=detail), spent=True)
+        return Result(Ending("parked", detail="without a new checkpoint"), spent=True)

@@ -8,6 +8,7 @@ import functools
 import hashlib
 import itertools
 import math
+import os
 import statistics
 import sys
 import zlib
@@ -18,6 +19,7 @@ from typing import Any
 import msgspec
 
 from moorage_protocol import limits
+from moorage_protocol.payloads import SALT
 from moorage_workers.sessions.modules import is_users
 
 _NODES = 20_000
@@ -204,7 +206,7 @@ class Sketch:
         count = sum(map(len, self.floats)) + sum(map(len, self.integers))
         step = 1 + (count + len(self.floats) + len(self.integers)) // _NUMBERS
         words = hashlib.sha256(repr(self._words).encode()).digest()[:16]
-        return Numbers(words, self.floats[::step], self.integers[::step])
+        return Numbers(words, self._checksum, self.floats[::step], self.integers[::step])
 
 
 def _sample(tensor: Any) -> Any:
@@ -220,17 +222,20 @@ class Numbers(msgspec.Struct, array_like=True):
     """The stored form of a sketch."""
 
     words: bytes
+    checksum: int
     floats: list[list[float]]
     integers: list[list[float]]
 
 
 def encode(sketches: list[Numbers]) -> bytes | None:
-    data = msgspec.msgpack.encode(sketches)
+    """Salted, since its digest is logged."""
+    data = os.urandom(SALT) + msgspec.msgpack.encode(sketches)
     is_worthwhile = any(each.floats for each in sketches) and len(data) <= limits.INLINE_PAYLOAD
     return data if is_worthwhile else None
 
 
-decode = msgspec.msgpack.Decoder(list[Numbers]).decode
+def decode(data: bytes) -> list[Numbers]:
+    return msgspec.msgpack.decode(data[SALT:], type=list[Numbers])
 
 
 def _distance(one: list[list[float]], other: list[list[float]]) -> float:

@@ -83,7 +83,7 @@ class Site:
     def folders(self) -> Folders:
         home, inbox = self.home, self.files.folder
         places = inbox, self.outbox or inbox, home.kernels, home.cache, home.spill
-        return Folders(*map(os.fsencode, places))
+        return Folders(*map(os.fsencode, places), carried=self.uplink.carry is not None)
 
     def environment(self, launch: Launch | None, with_device: bool) -> dict[bytes, bytes]:
         python = (launch and launch.python) or os.fsencode(sys.executable)

@@ -103,7 +103,8 @@ class Courier:
         if dispatch.files:
             self._named[dispatch.ticket] = list(dispatch.files)
             for ref in dispatch.files:
-                self._keep[ref] = _KEEP_SHARED if ref != work.input else 0
+                is_state = dispatch.restore and ref != work.snapshot and ref not in work.uses
+                self._keep[ref] = 0 if is_state or ref == work.input else _KEEP_SHARED
         if not all(map(self._site.files.has, dispatch.files)):
             self._lanes.setdefault(lane, deque()).append(fetch := _Fetch(dispatch))
             self._site.children.nursery.start_soon(self._fetch, lane, fetch)
@@ -175,6 +176,7 @@ class Courier:
             if self._closed.is_set():
                 raise _Unwanted
 
+        is_background = self._site.uplink.is_background_checkpoint(refs)
         try:
             for ref in refs:
                 arguments = ref, self._site.files, check
@@ -184,6 +186,11 @@ class Courier:
         except Error as error:
             log.warning("cannot send a payload: %s", error)
             self._site.uplink.disown(ticket, refs)
+        if is_background:  # A session makes many, and its runner waits for these to go.
+            self._named[ticket] = [ref for ref in self._named.get(ticket, ()) if ref not in refs]
+            for ref in refs:
+                with contextlib.suppress(OSError, Error):
+                    self._site.files.path(ref.digest).unlink()
         self.uploads -= 1
         self._site.uplink.carried(ticket)
         self._site.children.link.wake()

@@ -169,7 +169,7 @@ class Session:
             case pipe.Imported(modules) if self._forks:
                 if new := {name for name in modules if name in _SLOW_TO_IMPORT} - self._libraries:
                     self._libraries, self._preload_at = self._libraries | new, now
-            case pipe.Saved(_, ref, stored) if self._held:
+            case pipe.Saved(_, ref, stored, True) if self._held:
                 last, ending, data = self._held.pop()
                 self._release()
                 size = stored.pack_bytes

@@ -189,9 +189,6 @@ class Uplink:
         after what is already in its lane, so that a session's steps are reported in order.
         """
         lane = lane or message.ticket
-        if self._uploading and type(message) is not m.Saved and getattr(message, "stored", None):
-            # This checkpoint may share files with those, so it follows them.
-            self._line_up_saved(lane)
         if self.carry and (files := _files_in(message)):
             self._carrying[message.ticket] += 1
             self.carry(message.ticket, files)
@@ -222,12 +219,12 @@ class Uplink:
     def carried(self, ticket: int) -> None:
         self._carrying -= Counter([ticket])
         if ticket not in self._carrying:
-            self._line_up_saved(ticket)
+            for saved in [each for each in self._uploading if each.ticket == ticket]:
+                self._uploading.remove(saved)
+                self._lanes.setdefault(ticket, deque()).append(saved)
 
-    def _line_up_saved(self, ticket: int) -> None:
-        for saved in [each for each in self._uploading if each.ticket == ticket]:
-            self._uploading.remove(saved)
-            self._lanes.setdefault(ticket, deque()).append(saved)
+    def is_background_checkpoint(self, refs: list[Ref]) -> bool:
+        return any(_files_in(saved) == refs for saved in self._uploading)
 
     def leave(self, done: bool) -> None:
         self._leaving = True
