@@ -14,7 +14,8 @@ import psutil
 
 from tests.processes import is_gone, until
 
-PASSWORD = "a-password-that-stays-secret"
+PASSWORD = "a password that stays secret".replace(" ", "-")
+"""Not spelled out, since this file is among the code that jobs take along."""
 
 
 def binaries():

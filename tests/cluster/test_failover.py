@@ -252,7 +252,7 @@ def test_a_database_is_audited_by_its_url(pair, postgres, store, tmp_path, monke
             assert PASSWORD not in done.stdout + done.stderr
         assert "URL is not valid" in cli("events", "--log", store.replace(":", "+x:", 1)).stderr
         patch.setattr(verification, "PARALLEL_FROM", 1)
-        assert verify(store).payloads == verify(tmp_path / "x").payloads == 602
+        assert verify(store).payloads == verify(tmp_path / "x").payloads == 2 * 301 + 1  # And code.
 
         pipe = {"stdout": subprocess.PIPE, "text": True}
         follow = [*MOORAGE, "events", "--follow", "--json", "--log", store]

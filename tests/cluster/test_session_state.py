@@ -270,7 +270,7 @@ def test_what_cannot_be_saved_is_not_parked_for_room_nor_replayed_into_a_file(cl
         waiting = client.submit(int)
         until(lambda: session.info().session.pinned)
         assert (session.info().attempts, waiting.done()) == (1, False)
-        assert "cannot be saved" in session.logs()
+        assert "no checkpoint for parking" in session.logs()
         roll_back(session)
         with pytest.raises(moorage.SessionDiverged, match=r"step 1 .* must not run twice"):
             session.call("log").result()
@@ -480,3 +480,61 @@ def test_a_drain_moves_a_session_that_has_just_declined_to_make_room(daemons, tm
     until(lambda: client.workers()[0].state == "draining")
     (tmp_path / "slow").unlink()
     assert (drain.wait(60), session.info().state) == (0, "queued")
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("stream", "DATA = (n for n in range(1, 9))\ndef count(_): return next(DATA)"),
+        (
+            "mixed",
+            "import socket\nS = {'n': 0, 'line': socket.socket()}\n"
+            "def count(_): S['n'] += 1; return S['n']",
+        ),
+        (
+            "local",
+            "import threading\nL = threading.local()\n"
+            "def count(_): L.n = getattr(L, 'n', 0) + 1; return L.n",
+        ),
+        (
+            "closure",
+            "N = 0\ndef count(held):\n    global N\n    N += 1\n"
+            "    held.append(lambda: N)\n    return held[0]()",
+        ),
+        (
+            "reader",
+            "def count(held):\n    held.append(open(__file__, 'rb'))\n"
+            "    held[0].read(1)\n    return held[0].raw.readable() * held[0].tell()",
+        ),
+    ],
+)
+def test_what_plain_pickles_lose_goes_on_after_parking(client, tmp_path, monkeypatch, name, source):
+    (tmp_path / f"own_{name}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    with moorage.connect(client.dir) as own, own.session(list) as session:
+        count = importlib.import_module(f"own_{name}").count
+        assert [session.call(count).result() for _ in range(2)] == [1, 2]
+        session.park()
+        assert session.call(count).result() == 3
+
+
+@pytest.mark.heavy
+def test_a_transformers_model_still_gives_its_hidden_states(client):
+    class Encoder:
+        def __init__(self):
+            from transformers import GPT2Config, GPT2Model
+
+            self.model = GPT2Model(GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=9)).eval()
+
+        def layers(self):
+            import torch
+
+            return len(self.model(torch.tensor([[1, 2]]), output_hidden_states=True).hidden_states)
+
+    with client.session(Encoder) as session:
+        session.call(bool).result()
+        for _ in range(2):
+            session.park()
+            assert session.call("layers").result() == 2
+        assert "replayed" not in str(session.explain())

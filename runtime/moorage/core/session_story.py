@@ -42,7 +42,7 @@ def summary(job: JobInfo) -> Iterator[str]:
         if session.unchecked_steps:
             yield f"{plural(session.unchecked_steps, 'step')} would be replayed unchecked"
         if session.pinned:
-            yield "It is not parked to make room, since it cannot be saved. Its logs say why."
+            yield "It is not parked to make room, since it cannot be saved. Its logs() say why."
         if session.differs:
             yield f"It cannot be rebuilt as it was: {session.differs}. It waits to be resumed."
         elif job.state == "parked":

@@ -70,7 +70,7 @@ def _fill_tensor(tensor: Any, state: tuple[dict[str, Any], dict[str, Any]]) -> N
     vars(tensor).update(state[1])
 
 
-class _Call:
+class Call:
     def __init__(self, *reduced: Any) -> None:
         self._reduced = reduced
 
@@ -98,7 +98,7 @@ class ArrayReducer:
     def __init__(self) -> None:
         self.spans = Spans()
         self.maps_files = False
-        self._shared: dict[object, _Call] = {}
+        self._shared: dict[object, Call] = {}
         """One object for each storage or file, so that it is rebuilt once."""
 
     def reduce(self, value: Any) -> Any:
@@ -119,7 +119,7 @@ class ArrayReducer:
         start, end = _bounds(array, address)
         number = self.spans.number(Span(device, start, end, library), array)
         layout = array.shape, array.dtype, array.strides, address - start
-        return _array, (_Call(_span, (number,)), how[0], layout, how[1])
+        return _array, (Call(_span, (number,)), how[0], layout, how[1])
 
     def _of_numpy(self, array: Any) -> Any:
         address, writable = array.ctypes.data, array.flags.writeable
@@ -128,7 +128,7 @@ class ArrayReducer:
             return self._view(array, HOST, address, "numpy", kind, writable)
         where = str(whole.filename), "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes
         self.maps_files |= whole.mode != "r"
-        data = self._shared.setdefault(where, _Call(_mapped_file, where))
+        data = self._shared.setdefault(where, Call(_mapped_file, where))
         layout = array.shape, array.dtype, array.strides, address - whole.ctypes.data
         return _array, (data, type(array), layout, writable)
 
@@ -144,7 +144,7 @@ class ArrayReducer:
             return _empty_tensor, arguments, *filling
         start = storage.data_ptr()
         span = Span(tensor.get_device(), start, start + storage.nbytes(), "torch")
-        data = _Call(_span, (self.spans.number(span, storage),))
+        data = Call(_span, (self.spans.number(span, storage),))
         layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-        shared = self._shared.setdefault(span, _Call(_storage, (data,)))
+        shared = self._shared.setdefault(span, Call(_storage, (data,)))
         return _tensor, (shared, tensor.dtype, layout, *how), *filling

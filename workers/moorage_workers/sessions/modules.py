@@ -1,9 +1,12 @@
 """The data in a user's own modules: globals, class attributes, closures and default arguments."""
 
 import enum
+import functools
+import gc
+import operator
 import sys
 from collections.abc import Iterator
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, GeneratorType, ModuleType
 from typing import Any, NamedTuple
 
 from moorage_workers.runner.surroundings import is_installed
@@ -13,6 +16,7 @@ Key = tuple[str, ...]
 """A module's name, and the attributes that lead from it to a class or a function."""
 _CODE = ModuleType, FunctionType, BuiltinFunctionType, type
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_CACHED = type(functools.cache(len))
 _ABSENT = object()
 
 
@@ -21,6 +25,8 @@ class _Owner(NamedTuple):
     remade: dict[str, Any]
     """What importing it makes again: code, and what cannot be pickled."""
     names: frozenset[str]
+    contents: dict[str, list[Any]]
+    """What those that cannot be pickled held at first."""
 
 
 def is_users(name: str) -> bool:
@@ -35,6 +41,26 @@ def _is_remade(value: object) -> bool:
         return False
     is_code = issubclass(kind, _CODE) or hasattr(kind, "__get__") or issubclass(kind, enum.Enum)
     return is_code or kind.__module__ in ("typing", "__future__") or not can_dump(value)
+
+
+def _contents(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    if isinstance(value, list | set):
+        return [*value]
+    if isinstance(value, GeneratorType):
+        return [value.gi_suspended, *(value.gi_frame.f_locals.values() if value.gi_frame else ())]  # type: ignore[attr-defined]
+    is_data = not isinstance(value, _CODE) and is_users(type(value).__module__)
+    return [*getattr(value, "__dict__", {}).values()] if is_data else []
+
+
+def _holds_objects(cached: Any) -> bool:
+    """Whether a `functools` cache has results that could have been changed since."""
+    held = [each for each in gc.get_referents(cached) if each is not vars(cached)]
+    held += [item for each in held if type(each) is dict for item in each.values()]
+    inert = (*_CODE, *_ATOMS, tuple, frozenset)
+    found = [v for v in held if not isinstance(v, inert) and type(v).__module__ != "functools"]
+    return len([v for v in found if type(v) is not object]) > 1  # One is the cache's own dict.
 
 
 def _members(owner: Any) -> Any:
@@ -82,7 +108,8 @@ class Modules:
             if n in (" defaults", " keywords") and _is_constant(members[n])
         }
         if type(owner) is not FunctionType or len(remade) < len(members):
-            self._owners[key] = _Owner(owner, remade, frozenset(members))
+            contents = {n: c for n, v in remade.items() if n[:2] != "__" and (c := _contents(v))}
+            self._owners[key] = _Owner(owner, remade, frozenset(members), contents)
         for name, value in remade.items():
             value = value.__func__ if type(value) in (classmethod, staticmethod) else value
             is_class = issubclass(type(value), type) and not issubclass(value, enum.Enum)
@@ -92,7 +119,7 @@ class Modules:
 
     def data(self) -> Iterator[tuple[Key, dict[str, Any], frozenset[str]]]:
         """Of each module, class and function: its members, and those that were deleted."""
-        for key, (owner, remade, names) in self._owners.items():
+        for key, (owner, remade, names, _) in self._owners.items():
             members = _members(owner)
             found = {
                 name: value
@@ -101,6 +128,22 @@ class Modules:
             }
             if (deleted := names.difference(members)) or found:
                 yield key, found, deleted
+
+    def changed_unpicklable(self) -> str:
+        """Names one that importing again would not bring back as it is."""
+        for key, owner in self._owners.items():
+            for name, first in owner.contents.items():
+                now = _contents(owner.remade[name])
+                if len(now) != len(first) or not all(map(operator.is_, now, first)):
+                    return ".".join((*key, name))
+        return ""
+
+    def filled_cache(self) -> str:
+        for key, owner in self._owners.items():
+            for name, value in owner.remade.items():
+                if type(value) is _CACHED and _holds_objects(value):
+                    return ".".join((*key, name))
+        return ""
 
     def restore(self, data: list[tuple[Key, dict[str, Any], frozenset[str]]]) -> None:
         for key, members, deleted in data:

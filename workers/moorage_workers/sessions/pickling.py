@@ -1,13 +1,15 @@
-"""A pickler that keeps more than others do. Stored checkpoints name `_handler`."""
+"""A pickler that keeps more than others do. Stored checkpoints name `_handler` and `_reader`."""
 
 import io
 import logging
+import os
 import sys
-from types import FunctionType
+import threading
+from types import FunctionType, ModuleType
 from typing import Any
 
 from moorage_protocol import codec
-from moorage_workers.sessions.arrays import ArrayReducer
+from moorage_workers.sessions.arrays import ArrayReducer, Call
 from moorage_workers.sessions.generators import reduce_cupy_state
 
 _PLUMBING = "builtins", "cloudpickle.", "moorage_"
@@ -37,6 +39,32 @@ def _is_plain_optimizer(value: object) -> bool:
     return bool(base and getattr(type(value), "__getstate__", None) is base.__getstate__)
 
 
+def _home_of(function: Any) -> ModuleType | None:
+    """The module whose globals a closure or a lambda must go on using, if it can be imported."""
+    names = getattr(function, "__globals__", {})
+    home = (
+        None if names.get("__name__") == "__main__" else sys.modules.get(names.get("__name__", ""))
+    )
+    return home if home and vars(home) is names and home.__spec__ else None
+
+
+def _reader(path: str, text: tuple[str, str] | None, position: int) -> Any:
+    file = open(path, encoding=text[0], errors=text[1]) if text else open(path, "rb")  # noqa: SIM115
+    file.seek(position)
+    return file
+
+
+def _reduce_reader(file: Any) -> Any:
+    if file.closed or file.writable() or not file.seekable():
+        return NotImplemented
+    if not isinstance(getattr(getattr(file, "buffer", file), "raw", None), io.FileIO):
+        return NotImplemented
+    if not os.path.isfile(path := os.readlink(f"/proc/self/fd/{file.fileno()}")):
+        return NotImplemented
+    text = (file.encoding, file.errors) if type(file) is io.TextIOWrapper else None
+    return _reader, (path, text, file.tell())
+
+
 class _Pickler(codec.Pickler):
     arrays: ArrayReducer
 
@@ -46,7 +74,13 @@ class _Pickler(codec.Pickler):
         reduced = super().reducer_override(value)
         if reduced is NotImplemented and value.__module__.startswith(_PLUMBING):
             _by_name.add(value)
+        elif reduced is not NotImplemented and (home := _home_of(value)) and len(reduced) == 6:
+            code, _, *rest = reduced[1]
+            return reduced[0], (code, Call(vars, (home,)), *rest), *reduced[2:]
         return reduced
+
+    def globals_of(self, function: FunctionType, now: dict[str, Any]) -> dict[str, Any]:
+        return {} if _home_of(function) else now
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -58,6 +92,10 @@ class _Pickler(codec.Pickler):
             return reduce_cupy_state(value)
         if kind in codec.LOCKS and repr(value).startswith("<unlocked"):
             return codec.LOCKS[kind], ()
+        if kind is threading.local:
+            return kind, (), dict(vars(value))
+        if kind in (io.TextIOWrapper, io.BufferedReader):
+            return _reduce_reader(value)
         if isinstance(value, logging.StreamHandler):
             return _reduce_handler(value)
         if _is_plain_optimizer(value):  # It would drop a subclass's attributes, and its hooks.

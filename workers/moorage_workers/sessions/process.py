@@ -18,6 +18,9 @@ from moorage_workers.sessions.event_loop import EventLoop
 from moorage_workers.sessions.modules import Modules
 from moorage_workers.sessions.pickling import can_dump
 
+_REGISTRIES = (("transformers.modeling_utils", "_CAN_RECORD_REGISTRY"),)
+"""Dicts that a library's constructors fill, and unpickling does not."""
+
 
 class Unsavable(Exception):
     pass
@@ -63,8 +66,10 @@ class Process:
             self._tried[name] = change, can_dump(change)
         return self._tried[name][1]
 
-    def unsaved_setting(self) -> str:
-        """Names one that a checkpoint leaves out, if there is any."""
+    def left_out(self) -> str:
+        """What a checkpoint would lack, although the session can go on without it."""
+        if cache := self.modules.filled_cache():
+            return f"the cache of {cache} holds objects"
         for name, change in self._settings.changes().items():
             if not self._can_keep(name, change):
                 return f"a setting of {name[0] or 'Python'} cannot be pickled: {change[1]!r:.200}"
@@ -76,6 +81,8 @@ class Process:
             raise Unsavable("it has background tasks or timers")
         if threading.active_count() > 1 and any(map(_runs_users_code, threading.enumerate())):
             raise Unsavable("it has a thread of its own running")
+        if name_of_global := self.modules.changed_unpicklable():
+            raise Unsavable(f"{name_of_global} has changed, and cannot be pickled")
         changes = self._settings.changes()
         early = {name: c for name, c in changes.items() if not name[0] and _is_plain(c)}
         late = {n: c for n, c in changes.items() if n not in early and self._can_keep(n, c)}
@@ -85,7 +92,12 @@ class Process:
         modules = [name for name in PRELOADED if name in sys.modules]
         modules += [library for library, _ in late if library] + self.modules.names
         data = list(self.modules.data())
-        rest = late, data, list(codec.rebuilt_classes), generators.states()
+        registries = {
+            (library, name): dict(found)
+            for library, name in _REGISTRIES
+            if (found := getattr(sys.modules.get(library), "__dict__", {}).get(name))
+        }
+        rest = late, data, list(codec.rebuilt_classes), generators.states(), registries
         return marshal.dumps((early, directory, modules)), rest
 
     def prepare(self, preparation: bytes) -> None:
@@ -101,7 +113,9 @@ class Process:
             os.chdir(directory)
 
     def restore(self, rest: Any) -> None:
-        late, data, _, states = rest
+        late, data, _, states, registries = rest
+        for (library, name), entries in registries.items():
+            dict.update(getattr(importlib.import_module(library), name), entries)
         self._settings.redo(late)
         self.modules.restore(data)
         generators.set_states(states)

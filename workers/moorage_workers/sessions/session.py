@@ -182,6 +182,7 @@ class Session:
     def _after_auto(self, run: Run, result: Result, outcome: Outcome) -> Result:
         assert self._writes
         saver, seconds = self._saver, result.ending.micros / 1e6
+        wrote_natively = self._has_native_writes and not self._writes.has_filled_caches
         once = self._writes.any_since_asked() or run.once or saver.maps_files
         has_next = self._has_next()
         (self._short.add if seconds < _SHORT else self._short.discard)(run.code)
@@ -189,7 +190,7 @@ class Session:
         if not holds and (once or self._has_native_writes or saver.is_cheap_after(seconds)):
             if saved := self._save():
                 return _with(result, saved)
-            if once:
+            if once or wrote_natively:
                 return replace(result, ending=replace(result.ending, digest=ONCE))
         checks, with_modules = self._checks, self._has_checkpoint
         digest, state = checks.record(self._object, outcome, run.code, has_next, with_modules)
@@ -263,11 +264,12 @@ class Session:
         """If it stays, the order is handed back."""
         if self._held:
             self._save_held()
-        if only_whole and (problem := self._process.unsaved_setting()):
+        if only_whole and (problem := self._process.left_out()):
             print(f"[moorage: the session is not parked: {problem}]", file=sys.stderr)
             return Result(RETURNED)
         if saved := self._save():  # Also with no step since the last: a timer may have run.
             return _with(Result(Ending("parked"), spent=True), saved)
+        print(f"[moorage: no checkpoint for parking: {self._saver.problem}]", file=sys.stderr)
         if only_whole or self._recovery == "none":
             return Result(RETURNED)
         return Result(Ending("parked", detail="without a new checkpoint"), spent=True)

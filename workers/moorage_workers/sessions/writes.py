@@ -21,7 +21,7 @@ _WRITE_BYTES = re.compile(rb"\nwrite_bytes: (\d+)")
 class FileWrites:
     def __init__(self, own_folder: str) -> None:
         self._own = own_folder
-        self._has_heard = self._must_scan = False
+        self._has_heard = self._must_scan = self.has_filled_caches = False
         self._open: dict[int, tuple[int, ...]] = {}
         """The files that are open for writing, as they last were."""
         self._counters = -1
@@ -35,7 +35,11 @@ class FileWrites:
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event not in _HEARD or (event == "open" and not arguments[2] & _WRITING):
             return
-        if not isinstance(path := arguments[0], int) and self._counts(os.fsdecode(path)):
+        if isinstance(path := arguments[0], int) or os.fsdecode(path).startswith(self._own):
+            return
+        if not self._counts(os.fsdecode(path)):
+            self.has_filled_caches = True
+        else:
             self._must_scan = True
             caller = sys._getframe(1).f_code.co_name
             self._has_heard |= event != "sqlite3.connect" and caller != "_get_default_tempdir"
@@ -64,7 +68,7 @@ class FileWrites:
                 map(int, os.listdir("/proc/self/fd")) if self._must_scan else before
             )
             wrote |= any(before.get(fd) != now for fd, now in self._open.items() if now[2])
-        self._has_heard = self._must_scan = False
+        self._has_heard = self._must_scan = self.has_filled_caches = False
         return wrote
 
     def bytes_written(self) -> int:
