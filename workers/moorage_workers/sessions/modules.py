@@ -49,7 +49,7 @@ def _contents(value: Any) -> list[Any]:
     if isinstance(value, list | set):
         return [*value]
     if isinstance(value, GeneratorType):
-        return [value.gi_suspended, *(value.gi_frame.f_locals.values() if value.gi_frame else ())]  # type: ignore[attr-defined]
+        return [value.gi_suspended, *(value.gi_frame.f_locals.values() if value.gi_frame else ())]
     is_data = not isinstance(value, _CODE) and is_users(type(value).__module__)
     return [*getattr(value, "__dict__", {}).values()] if is_data else []
 

@@ -82,8 +82,14 @@ class Site:
     @property
     def folders(self) -> Folders:
         home, inbox = self.home, self.files.folder
-        places = inbox, self.outbox or inbox, home.kernels, home.cache, home.spill
-        return Folders(*map(os.fsencode, places), carried=self.uplink.carry is not None)
+        return Folders(
+            os.fsencode(inbox),
+            os.fsencode(self.outbox or inbox),
+            os.fsencode(home.kernels),
+            os.fsencode(home.cache),
+            os.fsencode(home.spill),
+            carried=self.uplink.carry is not None,
+        )
 
     def environment(self, launch: Launch | None, with_device: bool) -> dict[bytes, bytes]:
         python = (launch and launch.python) or os.fsencode(sys.executable)
