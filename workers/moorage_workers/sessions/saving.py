@@ -14,7 +14,9 @@ from moorage_workers.sessions.checkpoint import Capture, Checkpoints
 _SMALL = 256 * KIB
 _QUICK = 0.025
 _SHARE = 10
-"""Large checkpoints take at most one part in so many of the time."""
+"""Large checkpoints take at most one part in so many of the time,"""
+_BUSY_SHARE = 20
+"""and less while calls go on, since their commits wait for the same disk."""
 _IDLE = 0.5
 
 
@@ -65,7 +67,7 @@ class Saver:
             return time.monotonic() + _IDLE
         if self.is_overdue:
             return self._ended + _SHARE * self._pause
-        if self.seconds >= _SHARE * self._cost:
+        if self.seconds >= _BUSY_SHARE * self._cost:
             return 0
         idle = max(self._stepped + _IDLE, self._ended + _SHARE * self._cost)
         return idle if is_idle else math.inf
