@@ -115,7 +115,7 @@ def distance(one: Any, other: Any) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=400)
     steps = parser.parse_args().steps
     with cf.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         plain_seconds, plain = pool.submit(alone, steps).result()

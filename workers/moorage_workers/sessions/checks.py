@@ -15,7 +15,7 @@ from moorage_workers.sessions.sketch import Sketch
 
 ONCE = "once"
 """The digest of a step that must not be taken again."""
-_SHARE = 30
+_SHARE = 60
 """The object is sketched after a method for at most one part in so many of the time."""
 _UNNOTICED = 0.0005
 _ON_DEVICE = 1e-3
