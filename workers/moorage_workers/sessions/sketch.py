@@ -246,17 +246,19 @@ def _distance(one: list[list[float]], other: list[list[float]]) -> float:
     """
     if [*map(len, one)] != [*map(len, other)]:
         return math.inf
-    found = []
+    found, sizes = [], []
     for a, b in zip(one, other, strict=True):
         pairs = [(x, y) for x, y in zip(a, b, strict=True) if x != y and (x == x or y == y)]
         if not all(math.isfinite(x - y) for x, y in pairs):
             return math.inf
+        size = max(math.hypot(*filter(math.isfinite, each)) for each in (a, b))
+        if pairs or len(a) > 1:  # An equal number by itself may be a count.
+            sizes.append(size)
         if pairs:
-            size = max(math.hypot(*filter(math.isfinite, each)) for each in (a, b))
             found.append((size, math.hypot(*(x - y for x, y in pairs))))
     if not found:
         return 0.0
-    large = sorted(found)[len(found) * 9 // 10][0]
+    large = sorted(sizes)[len(sizes) * 9 // 10]
     outlier = max(gap / max(size, large) for size, gap in found)
     return max(statistics.median(gap / size for size, gap in found), outlier)
 
