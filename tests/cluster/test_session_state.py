@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures as cf
+import ctypes
 import decimal
 import importlib
 import logging
@@ -12,6 +13,7 @@ import threading
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 import moorage
@@ -538,3 +540,21 @@ def test_a_transformers_model_still_gives_its_hidden_states(client):
             session.park()
             assert session.call("layers").result() == 2
         assert "replayed" not in str(session.explain())
+
+
+def test_a_write_by_native_code_is_not_repeated(client, tmp_path):
+    def save(_):
+        libc, path = ctypes.CDLL(None), os.fsencode(tmp_path / "best")
+        descriptor = libc.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        libc.write(descriptor, bytes(2000), 2000)
+        libc.close(descriptor)
+
+    before = psutil.Process().io_counters().write_bytes
+    (tmp_path / "probe").write_bytes(bytes(1 << 16))
+    if psutil.Process().io_counters().write_bytes == before:
+        pytest.skip("the kernel counts no writes to this file system")
+    with client.session(Large) as session:
+        session.call(save).result()
+        roll_back(session)
+        session.call("get").result()
+    assert (tmp_path / "best").stat().st_size == 2000

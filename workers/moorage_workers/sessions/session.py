@@ -141,7 +141,7 @@ class Session:
 
     def _take(self, call: Run | Replay) -> Any:
         writes = None if self._saver.is_small else self._writes
-        written = writes.bytes_written() if writes else 0
+        counters = writes.counters() if writes else (0, 0)
         try:
             method, args, kwargs = self._caller.load(call)
             self._saver.is_saved = False
@@ -153,7 +153,7 @@ class Session:
             self._outcome.error = error
             raise
         finally:
-            self._has_native_writes = bool(writes and writes.bytes_written() != written)
+            self._has_native_writes = bool(writes and writes.any_native_since(counters))
         self._outcome.value = value
         return value
 

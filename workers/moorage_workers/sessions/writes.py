@@ -15,7 +15,8 @@ _SCRATCH = re.compile(
     r"^/(dev|proc|sys|memfd:)|/(__pycache__|\.cache|\.cupy|\.nv|\.triton|torchinductor_[^/]*|pymp-[^/]*)/"
     r"| \(deleted\)$"
 )
-_WRITE_BYTES = re.compile(rb"\nwrite_bytes: (\d+)")
+_COUNTERS = re.compile(rb"wchar: (\d+).*\nwrite_bytes: (\d+)", re.DOTALL)
+_MORE_THAN_A_LINE = 1024
 
 
 class FileWrites:
@@ -71,7 +72,12 @@ class FileWrites:
         self._has_heard = self._must_scan = self.has_filled_caches = False
         return wrote
 
-    def bytes_written(self) -> int:
-        """By this thread, as the kernel counts them: also by native code, and to caches."""
-        found = self._counters >= 0 and _WRITE_BYTES.search(os.pread(self._counters, 512, 0))
-        return int(found[1]) if found else 0
+    def counters(self) -> tuple[int, int]:
+        """Of this thread: the bytes given to `write`, and those that are bound for a disk."""
+        found = self._counters >= 0 and _COUNTERS.search(os.pread(self._counters, 512, 0))
+        return (int(found[1]), int(found[2])) if found else (0, 0)
+
+    def any_native_since(self, before: tuple[int, int]) -> bool:
+        """Neither counter tells alone: printing moves one, and a file's access time the other."""
+        given, for_disk = (now - then for now, then in zip(self.counters(), before, strict=True))
+        return given >= _MORE_THAN_A_LINE and for_disk > 0
