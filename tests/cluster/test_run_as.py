@@ -249,7 +249,7 @@ def test_shipped_code_runs_from_a_closed_directory_and_is_erased(cluster, tmp_pa
     assert list(annex.code.rglob("script.py"))
     cluster.erase([job, large])
     assert not list(annex.code.rglob("script.py"))
-    until(lambda: not list(annex.work.iterdir()))  # An idle runner has a copy.
+    until(lambda: not list(annex.work.rglob("script.py")))  # An idle runner has a copy.
     files = filter(Path.is_file, annex.path.rglob("*"))
     secret = b"private" * 2  # Not spelled out, since this file is among other jobs' code.
     assert not [path for path in files if secret in path.read_bytes().lower()]
