@@ -237,6 +237,12 @@ def test_a_session_is_rebuilt_from_its_checkpoint_and_its_steps(cluster):
         assert session.call(lambda rows: [int(row[0]) for row in rows]).result(60) == [0, 1, 2, 3]
 
 
+def test_closed_code_runs_in_a_directory_that_its_user_cannot_write(cluster, tmp_path):
+    (tmp_path / "closed.py").write_text("import os; print(os.getcwd())")
+    job = cluster.options(code=[tmp_path], cwd="/").run([sys.executable, "-m", "closed"])
+    assert (job.result(60), job.logs()) == (0, "/\n")
+
+
 def test_shipped_code_runs_from_a_closed_directory_and_is_erased(cluster, tmp_path, monkeypatch):
     (tmp_path / "tools").mkdir()
     (tmp_path / "tools" / "script.py").write_text("print('from the snapshot')")

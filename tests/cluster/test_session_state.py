@@ -9,6 +9,7 @@ import logging
 import os
 import random
 import socket
+import sys
 import threading
 import time
 
@@ -29,6 +30,14 @@ def client(tmp_path_factory, server):
     with moorage.local(dir, workers=1, cpu=True, grace=0.5, store=store) as client:
         yield client
     assert_verifies(dir)
+
+
+@pytest.fixture(autouse=True)
+def _forget_own_modules():
+    """Or the jobs of later tests would take them along."""
+    yield
+    for name in [name for name in sys.modules if name == "tickets" or name.startswith("own_")]:
+        del sys.modules[name]
 
 
 class Model:

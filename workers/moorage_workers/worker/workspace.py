@@ -45,7 +45,7 @@ class Workspace:
         """The folder of the copies."""
         self.places = Places(launch, attempt.snapshot, ())
         if attempt.snapshot:
-            self._locate(launch.cwd if launch.cwd_required else os.fsencode(site.home.work))
+            self._locate(os.fsencode(site.home.work))
 
     def _as_user(self, function: Callable[..., T], *arguments: Any) -> T:
         """Root must not write where jobs could have put links."""
@@ -71,19 +71,27 @@ class Workspace:
             raise OSError(f"cannot prepare its files: {error}") from None
         return value
 
-    def _locate(self, base: bytes) -> None:
+    def _locate(self, work: bytes) -> None:
         roots, stored = roots_of(self._launch), self.places.stored
         asked = [(stored(root.name), root.path, root.shipped, root.inode) for root in roots]
         here = self._as_user(copies.are_here, asked)
         located = {root: root.path for root in roots}
         if absent := [root for root, is_here in zip(roots, here, strict=True) if not is_here]:
+            base = self._launch.cwd if self._launch.cwd_required else work
             if self._launch.cwd_required and not os.path.isdir(base):
                 raise OSError(f"the directory {os.fsdecode(base)} does not exist. Set cwd (--cwd).")
-            self.private = os.path.join(base, self._own_name)
-            located |= self._in_private(absent)
-            pairs = [(stored(root.name), located[root]) for root in absent]
-            self._copies += self._as_user(copies.make, pairs)
+            try:
+                located |= self._copy(absent, base)
+            except OSError:  # A job need not be able to write in its directory.
+                located |= self._copy(absent, work)
         self.places = self.places._replace(located=tuple(located.values()))
+
+    def _copy(self, roots: list[CodeRoot], base: bytes) -> dict[CodeRoot, bytes]:
+        self.private = os.path.join(base, self._own_name)
+        places = self._in_private(roots)
+        pairs = [(self.places.stored(root.name), places[root]) for root in roots]
+        self._copies += self._as_user(copies.make, pairs)
+        return places
 
     def _in_private(self, roots: list[CodeRoot]) -> dict[CodeRoot, bytes]:
         """They keep their places beside each other, and a package or a file keeps its name."""
