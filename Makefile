@@ -8,10 +8,10 @@ GPU_EXTRA := $(if $(CUDA),$(if $(filter 11 12,$(CUDA)),cuda12,cuda13))
 # The tests of a GPU measure and fill its memory, so they run one at a time.
 SIDE_BY_SIDE := $(if $(CUDA),,-n 3 --dist loadfile)
 PLAIN := 'not (heavy or granite or browser or postgres or namespaces or sanitizer)'
-SERVING := tests/text tests/workers/text tests/web
+REST := tests/text tests/workers/text tests/web tests/kernels tests/protocol/cuda tests/runtime/simulation
 
 .PHONY: install demo test test-browser test-deploy test-examples test-faults test-granite
-.PHONY: test-namespaces test-postgres test-sanitizer test-serving fuzz lint bench bench-peers bench-release bench-scale bench-text
+.PHONY: test-namespaces test-postgres test-sanitizer test-rest fuzz lint bench bench-peers bench-release bench-scale bench-text
 
 # The tests start thousands of processes, which may be told not to write bytecode themselves.
 install: .venv/installed-$(or $(GPU_EXTRA),cpu)
@@ -29,10 +29,10 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m $(PLAIN) $(addprefix --ignore=,$(SERVING))
+	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m $(PLAIN) $(addprefix --ignore=,$(REST))
 
-test-serving: install
-	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m $(PLAIN) $(SERVING)
+test-rest: install
+	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m $(PLAIN) $(REST)
 
 test-sanitizer: install
 	$(BIN)/python -m pytest -m sanitizer tests/gpu

@@ -35,7 +35,7 @@ x, truth = random.normal(size=(2000, 8)), random.normal(size=8)
 
 with (
     moorage.local(workers=2) as client,
-    client.options(name="fit", checkpoint_every=64).session(Descent, x, x @ truth) as session,
+    client.options(name="fit").session(Descent, x, x @ truth) as session,
 ):
     train(session, 100)
 

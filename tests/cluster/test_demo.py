@@ -10,7 +10,7 @@ def test_the_demo(tmp_path):
         "system 3",
         "memory: needs 4.0 TiB",
         "lost its worker",
-        "8 steps replayed",
+        "opened at step 8 in",
         "form one chain",
     ):
         assert line in printed
@@ -19,5 +19,5 @@ def test_the_demo(tmp_path):
 def test_the_session_example(tmp_path):
     example = Path(__file__).parents[2] / "examples/session.py"
     printed = subprocess.check_output([sys.executable, example], cwd=tmp_path, text=True)
-    for line in ("301 steps", "36 steps replayed", "its worker was drained"):
+    for line in ("301 steps", "opened at step 100 in", "its worker was drained"):
         assert line in printed
