@@ -1,7 +1,6 @@
 """What workers report of sessions, and holding all that a session is rebuilt from."""
 
 import contextlib
-import hashlib
 import heapq
 from collections.abc import Iterator
 
@@ -24,7 +23,7 @@ _ONE_FILE = m.Stored()
 
 
 def _is_content(ref: Ref, data: bytes) -> bool:
-    return (hashlib.sha256(data).hexdigest(), len(data)) == (ref.digest, ref.size)
+    return payloads.ref_of_pieces([data], len(data)) == ref
 
 
 class SessionDesk:
