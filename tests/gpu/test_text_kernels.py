@@ -15,6 +15,7 @@ from moorage_protocol.nvrtc.errors import NoCompiler
 from moorage_workers.inference.models.quantization import FORMATS, Packed
 from moorage_workers.inference.native.backends.cuda import kernel_loader
 from moorage_workers.inference.native.backends.interface import (
+    Adjusted,
     Experts,
     ForwardBatch,
     Gating,
@@ -357,6 +358,35 @@ def test_sample(vocabulary):
     forced = np.full(len(settings), -1, np.int32)
     forced[[1, 4]] = vocabulary - 1
     twins.check("sample", logits, settings, forced, np.full_like(forced, -2))
+
+
+@pytest.mark.parametrize("vocabulary", [1, 50, 1025, 128256])
+def test_sample_adjusted(vocabulary):
+    twins = Twins("f32")
+    random, rows = twins.random, []
+
+    def some(share):
+        bits = random.random(-(-vocabulary // 32) * 32) < share
+        bits[random.integers(vocabulary)] = True
+        return np.packbits(bits, bitorder="little").tobytes() if share else b""
+
+    def amounts(count):
+        tokens = random.integers(vocabulary, size=count).tolist()
+        return {token: float(random.choice([-np.inf, -3, 0.5, 9])) for token in tokens}
+
+    def either(*values):
+        return values[random.integers(len(values))]
+
+    for row in range(1, 64):
+        drawing = either(0, 1e-44, 0.7, 2), either(0.3, 0.9, 1), either(0.2, 0.41, 0.93)
+        limits = either(0, 1, 20, 3000, 2**40), either(0, 0.05)
+        changes = amounts(either(0, 3)), either(0.5, 1.3), some(either(0, 0.5))
+        last = amounts(either(0, 3, 3000)), some(either(0, 1e-9, 0.01, 0.9))
+        rows.append(Adjusted(row, *drawing, *limits, *changes, *last))
+    logits, before = twins.normal(64, vocabulary, scale=4), np.zeros(64, np.int32)
+    logits[::2] = logits[::2].round()
+    before[:2] = 7, -1
+    twins.check("sample_adjusted", logits, rows, before)
 
 
 def test_the_largest_uniform_stays_in_the_nucleus():

@@ -21,8 +21,8 @@ class Adjustments:
     never_first: tuple[int, ...] = ()
     min_tokens: int = 0
     """So many come before any end token."""
-    allowed: Callable[[Sequence[int]], Any] | None = None
-    """Given the reply so far, a mask of what may follow, or None. It overrules all else."""
+    allowed: Callable[[Sequence[int]], bytes] | None = None
+    """Given the reply so far, a bit for each token that may follow, or nothing. It overrules."""
 
 
 UNADJUSTED = Adjustments()

@@ -4,9 +4,7 @@ import json
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
-import numpy as np
 from llguidance import LLMatcher, LLTokenizer
-from numpy.typing import NDArray
 
 from moorage_protocol.chats import Tool
 from moorage_workers.inference.errors import Invalid, Unsupported
@@ -38,19 +36,21 @@ def enforceable(tools: tuple[Tool, ...]) -> tuple[Tool, ...]:
 class SchemaMatcher:
     """Follows one reply."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: int, ends: list[int]) -> None:
-        self._matcher, self._vocabulary, self._ends = matcher, vocabulary, ends
+    def __init__(self, matcher: LLMatcher, ends: list[int]) -> None:
+        self._matcher, self._ends = matcher, ends
         self._consumed = 0
         self.check()
 
-    def allowed(self, reply: Sequence[int]) -> NDArray[np.bool_]:
-        """Once `check` would fail, only an end token is allowed."""
+    def allowed(self, reply: Sequence[int]) -> bytes:
+        """A bit for each token. Once `check` would fail, only an end token is allowed."""
         matcher = self._matcher
         matcher.consume_tokens(list(reply[self._consumed :]))
         self._consumed = len(reply)
-        mask = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: self._vocabulary] > 0
-        mask[self._ends] = matcher.is_error() or matcher.is_accepting()
-        return mask
+        bits = bytearray(matcher.compute_bitmask())
+        may_end = matcher.is_error() or matcher.is_accepting()
+        for end in self._ends:
+            bits[end >> 3] = bits[end >> 3] & ~(1 << (end & 7)) | may_end << (end & 7)
+        return bytes(bits)
 
     def check(self) -> None:
         if self._matcher.is_error():
@@ -69,7 +69,7 @@ class Schemas:
         return self.of_grammar(grammar_of(schema))
 
     def of_grammar(self, grammar: str) -> SchemaMatcher:
-        return SchemaMatcher(self._compiled(grammar).deep_copy(), self._vocabulary, self._ends)
+        return SchemaMatcher(self._compiled(grammar).deep_copy(), self._ends)
 
     def literal(self, text: str) -> str:
         """In a grammar, where no text matches a token that llguidance takes for special."""

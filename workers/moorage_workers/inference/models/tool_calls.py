@@ -4,9 +4,6 @@ import json
 import secrets
 from collections.abc import Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
 from moorage_protocol.chats import Sampling, ToolCall
 from moorage_workers.inference.models.schema_trial import OPTIONS
 from moorage_workers.inference.models.schemas import Schemas
@@ -70,12 +67,12 @@ class ToolMatcher:
             else:  # A string in a JSON reply may spell an opening.
                 self._tail = self._tail[: len(_OPEN)]
 
-    def allowed(self, reply: Sequence[int]) -> NDArray[np.bool_] | None:
+    def allowed(self, reply: Sequence[int]) -> bytes:
         if not self.may_talk:
             return self._matcher.allowed(reply)
         self._follow(reply)
         if not self._opened_at:
-            return None
+            return b""
         early = self._schemas.tokens_of(self._early)
         return self._matcher.allowed([*early, *reply[self._opened_at :]])
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from moorage_protocol.model.inference import BLOCK, Dtype, Serving
 from moorage_workers.inference.errors import Invalid, Unsupported
 from moorage_workers.inference.models.layout import Layout
+from moorage_workers.inference.native.adjusting import Adjuster
 from moorage_workers.inference.native.backends.interface import Backend
 from moorage_workers.inference.native.forward_batch import Steps, Submission
 from moorage_workers.inference.native.kv_cache.block_pool import BlockPool
@@ -16,7 +17,7 @@ from moorage_workers.inference.native.sequences import Sequence, check
 from moorage_workers.inference.native.sizes import is_paged
 from moorage_workers.inference.native.stats import Usage
 from moorage_workers.inference.native.weights import Weights
-from moorage_workers.inference.requests import Request, Token
+from moorage_workers.inference.requests import UNADJUSTED, Request, Token
 
 
 def make_backend(gpu: bool, dtype: Dtype, threads: int = 1) -> Backend:
@@ -89,8 +90,11 @@ class Engine:
         check(request, self._architecture, self.room, self._paged)
         root, store = cache or (self._root, self._store)
         self._prefixes.open(store)
-        self._sequences[request.id] = Sequence(request, list(request.tokens), [root], store=store)
-        self._scheduler.add(self._sequences[request.id])
+        sequence = Sequence(request, list(request.tokens), [root], store=store)
+        if request.adjustments != UNADJUSTED:
+            sequence.adjuster = Adjuster(request, self._architecture.vocabulary)
+        self._sequences[request.id] = sequence
+        self._scheduler.add(sequence)
 
     def finish(self, request_id: int) -> None:
         """End a request, and keep its reply's blocks for the next turn. It may have ended."""
@@ -114,7 +118,7 @@ class Engine:
         """Wait for the step that was submitted. Requests that ended meanwhile get nothing."""
         if not (submission := self._submission):
             return []
-        tokens = self._steps.collect(submission)
+        tokens = self._steps.collect(submission, self._ending)
         ending, self._ending, self._submission = self._ending, {}, None
         for sequence, keep_reply in ending.items():
             self._scheduler.remove(sequence, keep_reply)

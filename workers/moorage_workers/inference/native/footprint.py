@@ -9,7 +9,7 @@ from moorage_protocol.model.inference import BLOCK, Dtype, Footprint, Model, Pin
 from moorage_workers.inference.models.layout import Architecture, Layout
 from moorage_workers.inference.models.quantization import affine
 from moorage_workers.inference.native import sizes
-from moorage_workers.inference.native.backends.interface import WORKSPACE
+from moorage_workers.inference.native.backends.interface import SEQUENCES, WORKSPACE
 from moorage_workers.inference.native.backends.packed_arrays import (
     PACKABLE,
     WIDTHS,
@@ -67,6 +67,7 @@ def _footprint(layout: Layout, serving: Serving, dtype: Dtype) -> Footprint:
 
     scratch = slab_bytes(buffer_shapes(a), dtype) + _metadata(a, dtype) + WORKSPACE
     scratch += 4 * sizes.most_rows(a) * a.experts_per_token * (3 * a.intermediate + 2 * a.hidden)
+    scratch += 4 * SEQUENCES * a.vocabulary  # For `sample_adjusted`.
     if sizes.is_paged(serving):
         scratch += slab_bytes(sizes.carry_shapes(a), dtype)
     if format:

@@ -1,6 +1,7 @@
 """One forward pass: its metadata goes to the device in one copy, and its tokens return in one."""
 
 import itertools
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,7 +17,6 @@ from moorage_workers.inference.native.backends.interface import (
     Host,
     SequenceChunk,
 )
-from moorage_workers.inference.native.backends.numpy.host_choice import choose
 from moorage_workers.inference.native.backends.packed_arrays import Shapes, carve, slab_bytes
 from moorage_workers.inference.native.kv_cache.block_pool import BlockPool, place_of
 from moorage_workers.inference.native.model import Decoder
@@ -38,8 +38,6 @@ class Submission:
     width: int
     """How many log-probabilities each of them has."""
     activations: dict[Sequence, dict[str, Host]]
-    logits: dict[Sequence, Host]
-    """Of those whose token is chosen on the host."""
 
 
 def _rounded(length: int) -> int:
@@ -117,16 +115,28 @@ class Steps:
         else:
             compute()
         width = self._fetch(list(rows), logits, tokens) if rows else 0
-        copies = {}
-        for index, sequence in enumerate(rows):
-            if sequence.chosen_on_host:
-                copies[sequence] = np.empty(self._vocabulary, np.float32)
-                backend.copy(copies[sequence], logits[index])
-        completion = backend.record(self, activations, copies)
-        return Submission(work, list(rows), completion, width, activations, copies)
+        completion = backend.record(self, activations)
+        return Submission(work, list(rows), completion, width, activations)
 
-    def collect(self, submission: Submission) -> dict[Sequence, Token]:
+    def _adjust(self, submission: Submission, ended: Container[Sequence]) -> None:
+        """What a schema allows is worked out here, while the device computes the logits."""
+        backend, sampled = self._backend, submission.sampled
+        adjusted = [
+            s.adjuster.next(row, s.tokens, s.uniform())
+            for row, s in enumerate(sampled)
+            # Another thread is reading the matcher of one that has ended.
+            if s.adjuster and s.replied >= len(s.request.forced) and s not in ended
+        ]
+        if adjusted:
+            logits = self._decoder.logits(len(sampled))
+            tokens = self._outputs.device["tokens"][: len(sampled)]
+            backend.sample_adjusted(logits, adjusted, tokens)
+            self._fetch(sampled, logits, tokens)
+            submission.completion = backend.record(self, submission.activations)
+
+    def collect(self, submission: Submission, ended: Container[Sequence]) -> dict[Sequence, Token]:
         """Wait for the device. A token is -1 where the logits were not finite."""
+        self._adjust(submission, ended)
         submission.completion.wait()
         results, width, tokens = self._outputs.host, submission.width, {}
         chosen = results["tokens"].tolist()
@@ -136,10 +146,6 @@ class Steps:
                 own = slice(row * width, row * width + min(1 + count, width))
                 ids, values = results["ids"][own].tolist(), results["values"][own].tolist()
                 token.logprob, token.top = values[0], tuple(zip(ids[1:], values[1:], strict=True))
-            if token.token >= 0 and (logits := submission.logits.get(sequence)) is not None:
-                token.token = choose(logits, sequence.request, sequence.tokens, sequence.uniform())
-                if token.logprob is not None:
-                    token.logprob += float(logits[token.token] - logits[chosen[row]])
             for name, vector in submission.activations.get(sequence, {}).items():
                 token.activations[name] = vector.astype(np.float32, copy=False)
         return tokens
@@ -189,10 +195,11 @@ class Steps:
         host = self._inputs.host
         for index, (sequence, row) in enumerate(rows.items()):
             request, replied = sequence.request, sequence.replied
-            uniform = sequence.uniform() if request.temperature else 0.0
+            temperature = 0.0 if sequence.adjuster else request.temperature  # It is drawn later.
+            uniform = sequence.uniform() if temperature else 0.0
             host["sampled"][index] = row
             host["forced"][index] = request.forced[replied] if replied < len(request.forced) else -1
-            host["settings"][index] = request.temperature, request.top_p, uniform
+            host["settings"][index] = temperature, request.top_p, uniform
 
     def _fetch(self, sampled: list[Sequence], logits: Array, tokens: Array) -> int:
         backend, outputs, count = self._backend, self._outputs, len(sampled)

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from moorage_protocol.model.inference import BLOCK
 from moorage_workers.inference.errors import Invalid, TooLong
 from moorage_workers.inference.models.layout import Architecture
+from moorage_workers.inference.native.adjusting import Adjuster
 from moorage_workers.inference.native.backends.interface import ALTERNATIVES, Host
 from moorage_workers.inference.native.kv_cache.block_hash import keys_of
 from moorage_workers.inference.native.kv_cache.disk_cache import BlockStore
 from moorage_workers.inference.native.kv_cache.tiers import Block
-from moorage_workers.inference.requests import UNADJUSTED, Request
+from moorage_workers.inference.requests import Request
 
 _ACTIVATION = re.compile(r"embedding|norm|logits|layers\.(0|[1-9][0-9]{0,8})(\.attention|\.mlp)?")
 
@@ -74,6 +75,7 @@ class Sequence:
     """The most that had, before a preemption."""
     cached: int = 0
     store: BlockStore | None = None
+    adjuster: Adjuster | None = None
     table: Host | None = None
     """The blocks' slots, until a block is added or replaced, or the pool's `moves` change."""
     moves: int = 0
@@ -87,11 +89,6 @@ class Sequence:
     @property
     def replied(self) -> int:
         return len(self.tokens) - len(self.request.tokens)
-
-    @property
-    def chosen_on_host(self) -> bool:
-        """Whether its next token comes from adjusted logits."""
-        return self.request.adjustments != UNADJUSTED and self.replied >= len(self.request.forced)
 
     @property
     def tail(self) -> Block | None:

@@ -35,7 +35,7 @@ SEQUENCES = 64
 ALTERNATIVES = 64
 """The most tokens that are reported beside a sampled one."""
 WORKSPACE = 64 << 20
-"""What a backend may allocate for itself, beside the allowances of `linear` and `grouped`."""
+"""What a backend may allocate for itself, beside what some operations allow it."""
 
 
 class SequenceChunk(NamedTuple):
@@ -72,6 +72,27 @@ class ForwardBatch:
     """The other sequences. This and `longest` repeat the arrays on the host, to size launches."""
     longest: int
     """At least the greatest of `lengths`."""
+
+
+class Adjusted(NamedTuple):
+    """How one row's token is chosen, if its logits are changed first. All of it is on the host.
+
+    A set of tokens is a bit for each, lowest first, in whole words of 32.
+    """
+
+    row: int
+    temperature: float
+    top_p: float
+    uniform: float
+    top_k: int
+    min_p: float
+    biases: dict[int, float]
+    repetition_penalty: float
+    seen: bytes
+    """The set that the penalty applies to, or nothing."""
+    penalties: dict[int, float]
+    allowed: bytes
+    """The set to choose from, or nothing for all."""
 
 
 @dataclass(frozen=True)
@@ -268,6 +289,18 @@ class Backend(Protocol):
         for the largest t that keeps top-p of the total (all, if top-p is 1; never less than the
         maximum), and take the first index where the running sum of those exceeds u times their
         total, or the last kept one with w > 0 if rounding leaves none.
+        """
+
+    def sample_adjusted(self, logits: Array, rows: list[Adjusted], out: Array) -> None:
+        """Choose again for these rows, unless `out` has -1. `logits` stay as they are.
+
+        The biases are added. A seen token's logit is divided by the repetition penalty, or
+        multiplied if it is negative. The penalties are added. Tokens that are not allowed are
+        dropped, and if that leaves nothing above -inf, the three changes are undone. Then those
+        below the k-th best are dropped, and the draw is as in `sample`, with t at least min-p.
+        Without a finite maximum, the first one wins.
+
+        It may wait for the device, and use workspace for a copy of SEQUENCES rows.
         """
 
     def logprobs(self, logits: Array, tokens: Array, ids: Array, values: Array) -> None:

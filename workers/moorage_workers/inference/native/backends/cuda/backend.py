@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 from moorage_protocol.model.inference import Dtype
 from moorage_workers.inference.models.quantization import Packed
 from moorage_workers.inference.native.backends.cuda import kernel_loader
+from moorage_workers.inference.native.backends.cuda.adjusted_rows import pack
 from moorage_workers.inference.native.backends.cuda.attention import Attention
 from moorage_workers.inference.native.backends.cuda.cublas import Cublas
 from moorage_workers.inference.native.backends.cuda.graphs import Graphs
@@ -21,6 +22,7 @@ from moorage_workers.inference.native.backends.cuda.kernel_loader import TILES
 from moorage_workers.inference.native.backends.cuda.stream import KernelStream, parts, view
 from moorage_workers.inference.native.backends.interface import (
     SEQUENCES,
+    Adjusted,
     Array,
     Completion,
     Experts,
@@ -30,7 +32,7 @@ from moorage_workers.inference.native.backends.interface import (
     Repeat,
     Weight,
 )
-from moorage_workers.inference.native.backends.packed_arrays import Shapes
+from moorage_workers.inference.native.backends.packed_arrays import Shapes, aligned
 
 _ELEMENTS: dict[Dtype, Any] = {"f32": float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 _NOT_READY = 600  # cudaErrorNotReady
@@ -199,10 +201,10 @@ class CudaBackend:
             each = parts(2 * rows, experts)
         tile = TILES[(each > TILES[0]["tokens"]) + (each > SEQUENCES)]
         bits, described = _described(weight)
-        aligned = int(bits > 0 or not (x.shape[1] % 8 or (x.data.ptr | weight.data.ptr) % 16))
+        is_aligned = int(bits > 0 or not (x.shape[1] % 8 or (x.data.ptr | weight.data.ptr) % 16))
         across = parts(outputs, tile["outputs"] * 8 // tile["split"])
         self._launch(
-            self._queue.kernels("products", bits=bits, aligned=aligned, **tile).product,
+            self._queue.kernels("products", bits=bits, aligned=is_aligned, **tile).product,
             (across, min(parts(each, tile["tokens"]), 1024), experts),
             256,
             *(*described, x, rows, order, bounds, rows // len(x)),
@@ -271,6 +273,15 @@ class CudaBackend:
     def sample(self, logits: Array, settings: Array, forced: Array, out: Array) -> None:
         rows, width = logits.shape
         self._launch(self._choices.sample, (rows,), 1024, logits, width, settings, forced, out)
+
+    def sample_adjusted(self, logits: Array, rows: list[Adjusted], out: Array) -> None:
+        width, packed = logits.shape[1], pack(rows)
+        # Room for the most rows at once, as graphs are captured again when the workspace grows.
+        copies = aligned(4 * SEQUENCES * width)
+        raw = self._queue.scratch(copies + packed.nbytes)
+        self.copy(described := raw[copies : copies + packed.nbytes], packed)
+        kernel = self._choices.sample_adjusted
+        self._launch(kernel, (len(rows),), 1024, logits, width, described, raw, out)
 
     def logprobs(self, logits: Array, tokens: Array, ids: Array, values: Array) -> None:
         rows, width = logits.shape

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from moorage_protocol.model.inference import BLOCK, Dtype
 from moorage_workers.inference.models.quantization import Packed
 from moorage_workers.inference.native.backends.interface import (
+    Adjusted,
     Completion,
     Experts,
     ForwardBatch,
@@ -21,7 +22,7 @@ from moorage_workers.inference.native.backends.interface import (
     Weight,
 )
 from moorage_workers.inference.native.backends.numpy import attention
-from moorage_workers.inference.native.backends.numpy.host_choice import draw
+from moorage_workers.inference.native.backends.numpy.choices import choose, draw
 from moorage_workers.inference.native.backends.numpy.linear import ThreadPool, multiply, pack
 
 
@@ -248,6 +249,11 @@ class NumpyBackend:
                 out[index] = forced[index]
             else:
                 out[index] = draw(row, *setting) if setting[0] else row.argmax()
+
+    def sample_adjusted(self, logits: Host, rows: list[Adjusted], out: Host) -> None:
+        for how in rows:
+            if out[how.row] >= 0:
+                out[how.row] = choose(logits[how.row], how)
 
     def logprobs(self, logits: Host, tokens: Host, ids: Host, values: Host) -> None:
         ids[:, 0] = np.maximum(tokens, 0)

@@ -70,22 +70,10 @@ template <class Mass> INLINE int spend(double& left, int begin, int end, Mass ma
 }
 
 // No sum depends on timing, so a seed gives the same token every time.
-KERNEL __launch_bounds__(SCANNERS) sample(
-    const float* logits, int width, const float* settings, const int* forced, int* out) {
+INLINE void draw(const float* logits, int width, float peak, float temperature, float top_p,
+                 float uniform, float min_p, int* out) {
   __shared__ float masses[SCANNERS];
-  logits += (Offset)blockIdx.x * width, settings += 3 * blockIdx.x, out += blockIdx.x;
-  float temperature = settings[0], top_p = settings[1];
-  Rank best = 0;
-  scan(logits, width, [&](float value, int i) {
-    best = Max()(best, fabsf(value) < INF ? rank_of(value, i) : ~0ull);
-  });
-  best = across_block<Max>(best);
-  int given = forced[blockIdx.x];
-  if (best == ~0ull || given >= 0 || temperature == 0) {
-    if (!threadIdx.x) *out = best == ~0ull ? -1 : given >= 0 ? given : index_of(best);
-    return;
-  }
-  float peak = logits[index_of(best)], coldness = 1 / temperature;
+  float coldness = fminf(1 / temperature, -LOWEST);
   auto weight = [&](float logit) { return __expf((logit - peak) * coldness); };
 
   // Weights are ordered as their 30 bits are, so the least one kept is found three bits a pass.
@@ -106,6 +94,7 @@ KERNEL __launch_bounds__(SCANNERS) sample(
     }
     least += digit << shift;
   }
+  least = max(least, __float_as_uint(min_p));
   auto kept = [&](int i) {
     float w = weight(logits[i]);
     return __float_as_uint(w) >= least ? w : 0;
@@ -116,10 +105,89 @@ KERNEL __launch_bounds__(SCANNERS) sample(
   for (int i = threadIdx.x * run; i < min((int)(threadIdx.x + 1) * run, width); i++)
     mass += kept(i);
   masses[threadIdx.x] = mass;
-  double left = across_block<Sum>((double)mass) * settings[2];
+  double left = across_block<Sum>((double)mass) * uniform;
   if (threadIdx.x) return;
   int owner = spend(left, 0, SCANNERS, [&](int i) { return masses[i]; });
   *out = spend(left, owner * run, min((owner + 1) * run, width), kept);
+}
+
+KERNEL __launch_bounds__(SCANNERS) sample(
+    const float* logits, int width, const float* settings, const int* forced, int* out) {
+  logits += (Offset)blockIdx.x * width, settings += 3 * blockIdx.x, out += blockIdx.x;
+  Rank best = 0;
+  scan(logits, width, [&](float value, int i) {
+    best = Max()(best, fabsf(value) < INF ? rank_of(value, i) : ~0ull);
+  });
+  best = across_block<Max>(best);
+  int given = forced[blockIdx.x];
+  if (best == ~0ull || given >= 0 || settings[0] == 0) {
+    if (!threadIdx.x) *out = best == ~0ull ? -1 : given >= 0 ? given : index_of(best);
+    return;
+  }
+  draw(logits, width, logits[index_of(best)], settings[0], settings[1], settings[2], 0, out);
+}
+
+// The last four are where each part begins, in words from the first header, or 0 without one.
+struct Adjusted {
+  int row, top_k, bias_count, penalty_count;
+  float temperature, top_p, uniform, min_p, repetition_penalty;
+  int biases, seen, penalties, allowed;
+};
+
+INLINE bool has(const int* set, int token) { return set[token / 32] >> token % 32 & 1; }
+
+INLINE void add(float* row, const int* tokens, int count) {
+  __syncthreads();
+  EACH(i, count) if (row[tokens[i]] > -INF) row[tokens[i]] += __int_as_float(tokens[count + i]);
+  __syncthreads();
+}
+
+// Drops all below the k-th best, whose bits are found two a pass.
+INLINE void keep_best(float* row, int width, int k) {
+  unsigned least = 0;
+  for (int shift = 30; shift >= 0; shift -= 2) {
+    int above[4] = {};
+    scan(row, width, [&](float value, int) {
+      unsigned bits = rank_of(value, 0) >> 32;
+      UNROLL for (unsigned j = 1; j < 4; j++) above[j] += bits >= least + (j << shift);
+    });
+    unsigned digit = 0;
+    UNROLL for (int j = 1; j < 4; j++) if (across_block<Sum>(above[j]) >= k) digit = j;
+    least += digit << shift;
+  }
+  EACH(i, width) if (rank_of(row[i], 0) >> 32 < least) row[i] = -INF;
+  __syncthreads();
+}
+
+KERNEL __launch_bounds__(SCANNERS) sample_adjusted(
+    const float* logits, int width, const int* words, float* copies, int* out) {
+  const Adjusted how = ((const Adjusted*)words)[blockIdx.x];
+  logits += (Offset)how.row * width, out += how.row;
+  if (*out < 0) return;
+  float* row = copies + (Offset)blockIdx.x * width;
+  auto is_allowed = [&](int i) { return !how.allowed || has(words + how.allowed, i); };
+  auto copy = [&] {
+    scan(logits, width, [&](float value, int i) { row[i] = is_allowed(i) ? value : -INF; });
+  };
+  copy();
+  add(row, words + how.biases, how.bias_count);
+  if (how.seen)
+    EACH(i, width) if (has(words + how.seen, i))
+      row[i] = row[i] < 0 ? row[i] * how.repetition_penalty : row[i] / how.repetition_penalty;
+  add(row, words + how.penalties, how.penalty_count);
+  int best = index_of(best_below(~0ull, row, width));
+  float peak = row[best];
+  __syncthreads();
+  if (how.allowed && !(peak > -INF)) {
+    copy();
+    peak = row[best = index_of(best_below(~0ull, row, width))];
+  }
+  if (how.temperature == 0 || !(fabsf(peak) < INF)) {
+    if (!threadIdx.x) *out = best;
+    return;
+  }
+  if (how.top_k > 0 && how.top_k < width) keep_best(row, width, how.top_k);
+  draw(row, width, peak, how.temperature, how.top_p, how.uniform, how.min_p, out);
 }
 
 KERNEL __launch_bounds__(SCANNERS) logprobs(

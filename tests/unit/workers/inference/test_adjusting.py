@@ -6,7 +6,7 @@ import pytest
 from moorage_workers.inference.errors import Invalid
 from moorage_workers.inference.models.schemas import Schemas
 from moorage_workers.inference.models.tokenizer import Tokenizer
-from moorage_workers.inference.native.backends.numpy.host_choice import choose
+from moorage_workers.inference.native.adjusting import Adjuster
 from moorage_workers.inference.requests import Adjustments
 from tests.support.checkpoints import END, add_tokenizer
 from tests.unit.workers.inference.engines import alone, ask, assert_same, ids, prompt, together
@@ -34,9 +34,19 @@ LOGITS = np.log(np.array([0.4, 0.3, 0.2, 0.1], np.float32))
         ({"no_repeat": 99}, 1, [0.4, 0.3, 0.2, 0.1]),
     ],
 )
-def test_draws_have_the_adjusted_probabilities(how, top_p, shares):
+def test_draws_have_the_adjusted_probabilities(backend, how, top_p, shares):
     request = ask([0], temperature=1, top_p=top_p, adjustments=Adjustments(**how))
-    drawn = Counter(choose(LOGITS, request, [0, 1, 1, 2], u / 500) for u in range(500))
+    adjuster, drawn, chosen = Adjuster(request, 4), Counter(), np.zeros(50, np.int32)
+    logits = backend.view(backend.empty(50 * 16), np.float32, (50, 4))
+    out = backend.view(backend.empty(50 * 4), np.int32, (50,))
+    backend.copy(logits, np.tile(LOGITS, (50, 1)))
+    backend.zero(out)
+    for start in range(0, 500, 50):
+        rows = [adjuster.next(row, [0, 1, 1, 2], (start + row) / 500) for row in range(50)]
+        backend.sample_adjusted(logits, rows, out)
+        backend.copy(chosen, out)
+        backend.record().wait()
+        drawn.update(chosen.tolist())
     assert [drawn[token] / 500 for token in range(4)] == pytest.approx(shares, abs=0.003)
 
 
@@ -78,7 +88,7 @@ def test_an_escaped_key_does_not_get_past_its_propertys_type(tmp_path):
 
     def can_end(text):
         matcher = schemas.matcher('{"properties": {"a": {"type": "integer"}}}')
-        assert matcher.allowed(tokenizer.encode(text))[END]
+        assert matcher.allowed(tokenizer.encode(text))[0] >> END & 1
         matcher.check()
 
     can_end('{"a":1,"b":"x"}')
