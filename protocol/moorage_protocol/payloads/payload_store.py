@@ -37,7 +37,7 @@ def _head(count: int) -> struct.Struct:
     return struct.Struct(f"<{SALT}sQ{count}Q")
 
 
-def _pieces(parts: Sequence[Part], salt: bytes | None) -> tuple[list[Part], int]:
+def pieces_of(parts: Sequence[Part], salt: bytes | None) -> tuple[list[Part], int]:
     sizes = [*map(len, parts)]
     head = _head(len(sizes)).pack(salt or random_bytes.random_bytes(), len(sizes), *sizes)
     if (size := len(head) + sum(sizes)) < _ALIGNED_FROM:
@@ -60,7 +60,7 @@ class SharedParts:
     """The first parts of many small payloads, each of which has so many more of its own."""
 
     def __init__(self, parts: Sequence[Part], more: int) -> None:
-        head, *pieces = _pieces([*parts, *[b""] * more], bytes(SALT))[0]
+        head, *pieces = pieces_of([*parts, *[b""] * more], bytes(SALT))[0]
         self._parts, self._sizes = parts, [*map(len, parts)]
         self.data, self.offset = b"".join(pieces), len(head)
         self._room = limits.INLINE_PAYLOAD - len(self.data) - self.offset
@@ -73,7 +73,7 @@ class SharedParts:
             return self._pack(random_bytes.random_bytes(), len(sizes) + 1, *sizes, size) + own[0]
         if sum(map(len, own)) > self._room:
             return None
-        whole = b"".join(_pieces([*self._parts, *own], None)[0])
+        whole = b"".join(pieces_of([*self._parts, *own], None)[0])
         rest = whole[: self.offset] + whole[self.offset + len(self.data) :]
         return rest if len(whole) <= limits.INLINE_PAYLOAD else None
 
@@ -142,7 +142,7 @@ class PayloadFiles:
 
     def __init__(self, folder: Path, patient: bool = False) -> None:
         """If `patient`, a full disk makes a write wait for room."""
-        self.folder, self._patient = folder, patient
+        self.folder, self.patient = folder, patient
 
     def path(self, digest: str) -> Path:
         if not digest.isalnum():
@@ -154,7 +154,7 @@ class PayloadFiles:
 
     def store(self, parts: Sequence[Part], salt: bytes | None = None) -> tuple[Ref, bytes | None]:
         """A small payload comes back as bytes, to be sent. A large one is on disk on return."""
-        pieces, size = _pieces(parts, salt)
+        pieces, size = pieces_of(parts, salt)
         if size <= limits.INLINE_PAYLOAD:
             data = b"".join(pieces)
             return Ref(hashlib.sha256(data).hexdigest(), size), data
@@ -163,24 +163,27 @@ class PayloadFiles:
     @staticmethod
     def inline(parts: Sequence[Part]) -> tuple[Ref, bytes]:
         """As bytes, whatever the size."""
-        data = b"".join(_pieces(parts, None)[0])
+        data = b"".join(pieces_of(parts, None)[0])
         return Ref(hashlib.sha256(data).hexdigest(), len(data)), data
 
     @staticmethod
     def ref_of(parts: Sequence[Part], salt: bytes) -> Ref:
         """What storing them would give."""
-        return ref_of_pieces(*_pieces(parts, salt))
+        return ref_of_pieces(*pieces_of(parts, salt))
 
     def store_file(self, parts: Sequence[Part], salt: bytes | None = None) -> Ref:
         """Store as a file whatever the size, for a payload that many jobs share."""
-        return self._write(*_pieces(parts, salt))
+        return self._write(*pieces_of(parts, salt))
+
+    def store_whole(self, payload: bytes) -> Ref:
+        return self._write([payload], len(payload))
 
     def _write(self, pieces: Sequence[Part], size: int) -> Ref:
         while True:
             try:
                 return self._write_once(pieces, size)
             except OSError as error:
-                if not (self._patient and error.errno == errno.ENOSPC and self._await_room(size)):
+                if not (self.patient and error.errno == errno.ENOSPC and self._await_room(size)):
                     problem = f"cannot store {size} bytes in {self.folder}: {error}"
                     raise PayloadError(problem) from None
 
@@ -191,7 +194,7 @@ class PayloadFiles:
         """False if the disk could never have it. A log on that disk is left some room too."""
         wanted = size + _SPARE
         with contextlib.suppress(OSError):
-            while (disk := self._disk()).f_blocks * disk.f_frsize > wanted:
+            while self.patient and (disk := self._disk()).f_blocks * disk.f_frsize > wanted:
                 time.sleep(0.5)
                 if disk.f_bavail * disk.f_frsize >= wanted:
                     return True
@@ -223,7 +226,7 @@ class PayloadFiles:
 
     def draft(self, parts: Sequence[Part]) -> str:
         """Write a large payload, and leave the slow rest to `publish`. Empty if it does not."""
-        pieces, size = _pieces(parts, None)
+        pieces, size = pieces_of(parts, None)
         try:
             return self._write_draft(pieces) if size > limits.INLINE_PAYLOAD else ""
         except OSError:  # Storing it will wait for room, or say what is wrong.
@@ -312,13 +315,6 @@ class PayloadFiles:
         with self._open(ref) as descriptor:
             if file_io.read(descriptor, memoryview(copy)) != ref.digest:
                 raise _changed(ref)
-        return copy
-
-    def read_unchecked(self, ref: Ref) -> mmap.mmap:
-        """As `read`, for a file that has just been checked."""
-        copy = blank(ref.size)
-        with self.map(ref) as mapped:
-            copy[:] = mapped
         return copy
 
     def check(self, ref: Ref, data: bytes | mmap.mmap) -> None:

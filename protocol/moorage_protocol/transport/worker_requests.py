@@ -17,7 +17,7 @@ VARIABLE = "MOORAGE_JOB_TOKEN"
 CLUSTER = "MOORAGE_JOB_CLUSTER"
 """Its state directory, or its addresses."""
 LONGEST = 1 << 14
-Action = Literal["open", "has", "create", "publish", "drop", "key"]
+Action = Literal["open", "has", "create", "buffer", "publish", "drop", "key"]
 
 
 class Request(Record, frozen=True):
@@ -32,7 +32,7 @@ class Reply(Record, frozen=True):
 
     errno: int = 0
     text: str = ""
-    """The problem; or else the name of a draft, or a key file."""
+    """The problem; or else the name of a draft or a buffer, or a key file."""
     ref: Ref | None = None
 
 

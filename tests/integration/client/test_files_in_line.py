@@ -9,6 +9,7 @@ import pytest
 import moorage
 from moorage_protocol.model import events as e
 from moorage_protocol.payloads.payload_store import PayloadFiles
+from moorage_workers.ipc import result_buffers
 from tests.support.processes import logged
 
 
@@ -41,6 +42,29 @@ def test_each_result_is_as_its_job_left_it_even_if_the_next_crashes(one_worker):
     assert {job.info().attempts for job in jobs} == {1}
     assert any(placed.rule == "ahead" for placed in logged(one_worker.dir, e.Placed))
     assert not list((one_worker.dir / "payloads").glob("draft-*"))
+
+
+def test_results_of_any_size_follow_each_other_and_inputs_outlive_their_jobs(one_worker):
+    def step(array, count):
+        time.sleep(0.011)
+        inputs = moorage.context().resident("inputs", list)
+        inputs.append(array)
+        return np.full(count, array[0]), [each[-1] for each in inputs]
+
+    counts = [20_000] * 8 + [9_000, 300_000, 3, 2_200_000, 20_000, 2_000_000, 9_000] * 2
+    jobs = [one_worker.submit(step, np.full(20_000, n), count) for n, count in enumerate(counts)]
+    for n, (job, count) in enumerate(zip(jobs, counts, strict=True)):
+        np.testing.assert_equal(job.result()[0], np.full(count, n))
+    assert max((sorted(job.result()[1]) for job in jobs), key=len) == list(range(len(counts)))
+
+
+@pytest.mark.parametrize("size", [0, 8, 100_000, 1 << 40])
+def test_a_buffer_that_a_job_has_cut_or_written_over_is_refused(size):
+    with result_buffers.create() as buffer:
+        buffer.write(size.to_bytes(8, "little"))
+        buffer.truncate(90_000)
+        with pytest.raises(OSError, match="written over it"):
+            result_buffers.take(buffer.fileno())
 
 
 def test_a_damaged_input_does_not_run_from_a_line_either(one_worker, daemons):

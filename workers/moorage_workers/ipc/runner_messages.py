@@ -24,6 +24,8 @@ Action = Literal["run", "open", "call", "park", "park_if_whole", "name_backgroun
 PRELOADED = ("numpy", "pandas", "torch", "torch._dynamo", "cupy", "jax", "transformers")
 """Slow to import, and safe to fork afterwards."""
 
+MOST_FILES = 8
+"""That come with one write to a runner."""
 TICKET = struct.Struct("<Q")
 _length = TICKET.unpack_from
 _encode = msgspec.msgpack.Encoder().encode
@@ -84,8 +86,8 @@ class Run(Record, frozen=True, tag=True):
     action: Action = "run"
     terms: SessionTerms | None = None
     restore: Restore | None = None
-    is_checked: bool = False
-    """Its input is a file, which has just been found to match its digest."""
+    inode: int = 0
+    """Of its input's file, if that has just been found to match its digest, and was sent along."""
     restarts: int = 0
     retry_on: tuple[str, ...] = ()
     code: str = ""
@@ -159,7 +161,7 @@ class Result(Record, frozen=True, tag=True):
     sketch: Inline = None
     drift: Drift = 0.0
     draft: Name = ""
-    """The file with its result, which the worker is to hash, sync and name."""
+    """The file or buffer with its result, which the worker is to hash, sync and name."""
 
 
 class Preload(Record, frozen=True, tag=True):

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from io import FileIO
 from pathlib import Path
 
 from moorage_protocol.host import private_paths
@@ -62,6 +63,8 @@ class Sandbox:
     digests: set[str] = field(default_factory=set)
     """The payload files that it was given, or has written."""
     drafts: set[str] = field(default_factory=set)
+    buffers: dict[str, FileIO] = field(default_factory=dict)
+    """By name, those through which it leaves results."""
     numbered: Mapping[str, bytes] = field(default_factory=dict)
     """The device files of the host's GPUs, if its processes are given numbers for them."""
     listed: dict[bytes, int] = field(default_factory=dict)

@@ -55,8 +55,10 @@ def _in_new_loop(coroutine: Any) -> Any:
 
 
 class Caller:
-    def __init__(self, setup: Setup, tell: Callable[[Record], None]) -> None:
-        self._setup, self._tell = setup, tell
+    def __init__(
+        self, setup: Setup, tell: Callable[[Record], None], inputs: dict[int, mmap.mmap]
+    ) -> None:
+        self._setup, self._tell, self._inputs = setup, tell, inputs
         self._raised: type = object
         self.files = RunnerFiles(setup.folders)
         self._position = setup.position or GangPosition(0, 1, 0)
@@ -125,7 +127,8 @@ class Caller:
         spent = result.spent or not is_fit or not (launch and launch.is_shared)
         if self._device and not spent:
             # Pools round up and fragment, so resident objects hold somewhat more than their size.
-            spent = self._device.release(residents.size, _SPARE) > 1.25 * residents.size + _LEAK
+            held = self._device.release(residents.size, _SPARE, keep_pinned=has_next())
+            spent = held > 1.25 * residents.size + _LEAK
         kept = sizes + (self._launcher.residents() if self._launcher else ())
         return replace(result, residents=kept, spent=spent) if kept or spent else result
 
@@ -232,8 +235,8 @@ class Caller:
     def read_input(self, ref: Ref, data: bytes | None, launching: Run | None) -> list[memoryview]:
         """Its parts. With `launching`, first go to where its launch says."""
         try:
-            if launching and launching.is_checked:
-                parts = payload_store.split(self.files.read_unchecked(ref))
+            if launching and launching.inode in self._inputs:
+                parts = payload_store.split(self._inputs.pop(launching.inode))
             else:
                 parts = self.files.load(ref, data)
             if launching:

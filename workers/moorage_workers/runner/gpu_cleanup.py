@@ -71,7 +71,7 @@ class DeviceHygiene:
         self._driver.cuGetErrorName(status, ctypes.byref(name))
         return name.value.decode() if name.value else f"CUDA error {status}"
 
-    def release(self, expected: int = 0, spare: int = 0) -> int:
+    def release(self, expected: int = 0, spare: int = 0, keep_pinned: bool = False) -> int:
         """Return pooled memory to the driver, and count the bytes that frameworks still hold.
 
         JAX cannot give its pool back, so all of that counts. `expected` bytes are meant to stay.
@@ -88,7 +88,8 @@ class DeviceHygiene:
             gc.collect()
         for allocator in allocators:
             with suppress(Exception):
-                allocator.free_pinned()
+                if not keep_pinned:
+                    allocator.free_pinned()
                 if allocator.held() - allocator.allocated() > spare:
                     allocator.free_pool()
         return sum(allocator.held() for allocator in allocators)

@@ -1,7 +1,9 @@
 """A runner's loop."""
 
+import contextlib
 import faulthandler
 import functools
+import mmap
 import os
 import select
 import signal
@@ -13,6 +15,7 @@ from typing import NoReturn
 
 import msgspec
 
+from moorage_protocol.payloads.file_io import map_privately
 from moorage_protocol.record import Record
 from moorage_protocol.transport.poller import Waiter
 from moorage_workers.ipc import runner_messages
@@ -22,17 +25,31 @@ from moorage_workers.runner.import_path import OutdatedModule
 from moorage_workers.runner.stdio import Stdio
 
 
-def _messages(channel: socket.socket) -> Iterator[runner_messages.Setup | runner_messages.Run]:
+def _receive(channel: socket.socket, inputs: dict[int, mmap.mmap]) -> bytes:
+    """Files that come along are mapped into `inputs`, by their inodes."""
+    received, descriptors, _, _ = socket.recv_fds(channel, 1 << 18, runner_messages.MOST_FILES)
+    for descriptor in descriptors:
+        with contextlib.suppress(OSError), open(descriptor, "rb", buffering=0):
+            found = os.fstat(descriptor)
+            inputs[found.st_ino] = map_privately(descriptor, found.st_size)
+    return received
+
+
+def _messages(
+    channel: socket.socket, inputs: dict[int, mmap.mmap]
+) -> Iterator[runner_messages.Setup | runner_messages.Run]:
     kinds = runner_messages.Setup | runner_messages.Run | runner_messages.More
     decode, buffer = msgspec.msgpack.Decoder(kinds).decode, bytearray()
-    while received := channel.recv(1 << 18):
+    while received := _receive(channel, inputs):
         buffer += received
         for message in map(decode, runner_messages.take_messages(buffer)):
             if not isinstance(message, runner_messages.More):
                 yield (last := message)
                 continue
             for ticket, job, ref, data in message.runs:
-                yield msgspec.structs.replace(last, ticket=ticket, job=job, input=ref, data=data)
+                yield msgspec.structs.replace(
+                    last, ticket=ticket, job=job, input=ref, data=data, inode=0
+                )
     os._exit(0)
 
 
@@ -43,7 +60,8 @@ def serve(channel_fd: int, tickets_fd: int) -> NoReturn:
     channel.set_inheritable(False)
     tickets.set_inheritable(False)
     streams = Stdio()
-    messages = _messages(channel)
+    inputs: dict[int, mmap.mmap] = {}
+    messages = _messages(channel, inputs)
     setup = next(messages)
     assert isinstance(setup, runner_messages.Setup)
     lock, pid = threading.Lock(), os.getpid()
@@ -56,7 +74,7 @@ def serve(channel_fd: int, tickets_fd: int) -> NoReturn:
     def has_next() -> bool:
         return bool(waiter.poll.poll(0))
 
-    caller = Caller(setup, tell)
+    caller = Caller(setup, tell, inputs)
     tell(runner_messages.Ready())
     waiter = Waiter()
     waiter.poll.register(tickets, select.EPOLLIN)
@@ -64,7 +82,7 @@ def serve(channel_fd: int, tickets_fd: int) -> NoReturn:
     while token := next_ticket():
         (ticket,) = runner_messages.TICKET.unpack(token)
         while type(run := next(messages)) is not runner_messages.Run or run.ticket != ticket:
-            pass  # The worker has taken it back.
+            inputs.pop(getattr(run, "inode", 0), None)  # The worker has taken it back.
         if run.action == "run":
             try:
                 result = caller.call(run, has_next)

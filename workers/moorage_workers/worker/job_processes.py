@@ -123,4 +123,6 @@ class JobProcess:
         for draft in list(sandbox.drafts):
             with contextlib.suppress(OSError):
                 processes.files.drop_draft(draft)
+        for buffer in list(sandbox.buffers.values()):
+            buffer.close()
         processes.sandboxes.close(sandbox, comes_back)

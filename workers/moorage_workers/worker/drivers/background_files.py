@@ -1,6 +1,7 @@
 """Hashing and syncing the files of jobs in a line, while their runner keeps the device busy."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -9,6 +10,8 @@ from msgspec.structs import replace
 
 from moorage_protocol.errors import PayloadError
 from moorage_protocol.model.work import Ending, Ref
+from moorage_protocol.payloads.payload_store import PayloadFiles
+from moorage_workers.ipc import result_buffers
 from moorage_workers.isolation.sandboxes import Sandbox
 from moorage_workers.worker.attempt import LocalAttempt
 from moorage_workers.worker.context import WorkerContext
@@ -21,6 +24,7 @@ _THREADS = 4
 class BackgroundFiles:
     def __init__(self, worker: WorkerContext) -> None:
         self._worker = worker
+        self._results = PayloadFiles(worker.files.folder, patient=True)
         self._threads = ThreadPoolExecutor(_THREADS, "moorage-files")
         self._publishing: dict[Future[Ref], tuple[int, Ending]] = {}
 
@@ -44,16 +48,27 @@ class BackgroundFiles:
     def publish(self, ticket: int, ending: Ending, sandbox: Sandbox, draft: str) -> None:
         """The device is free at once. The ending is reported when its result is on disk."""
         self._worker.link.machine.ended(ticket)
-        work = files.publish, sandbox, self._worker.files, draft
-        self._publishing[self._start(*work)] = ticket, ending
+        if buffer := sandbox.buffers.get(draft):  # Its sandbox may be closed meanwhile.
+            future = self._start(self._store, os.dup(buffer.fileno()))
+        else:
+            future = self._start(files.publish, sandbox, self._worker.files, draft)
+        self._publishing[future] = ticket, ending
+
+    def _store(self, buffer: int) -> Ref:
+        with open(buffer, "rb"):
+            return self._results.store_whole(result_buffers.take(buffer))
+
+    def stop_waiting(self) -> None:
+        """For room on a full disk."""
+        self._results.patient = False
 
     def report(self) -> None:
         for future in [future for future in self._publishing if future.done()]:
             ticket, ending = self._publishing.pop(future)
             try:
                 ending = replace(ending, payload=future.result())
-            except OSError as error:
-                detail = f"its result could not be stored: {error.strerror}"
+            except (OSError, PayloadError) as error:
+                detail = f"its result could not be stored: {getattr(error, 'strerror', error)}"
                 ending = Ending("crashed", ending.micros, detail=detail[:256])
             self._worker.link.ended(ticket, ending)
 

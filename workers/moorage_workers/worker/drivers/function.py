@@ -81,6 +81,7 @@ class FunctionDriver(Driver):
             runner.end(gently=False)
         self._pool.templates.end_all(for_good=True)
         self._pool.builds.close()
+        self._pool.files.stop_waiting()
 
     def has_processes(self) -> bool:
         pool = self._pool

@@ -201,7 +201,7 @@ class Runner:
 
     def give(self, attempt: LocalAttempt, budget: int) -> None:
         dispatch = attempt.dispatch
-        work, checked, self._budget = dispatch.work, attempt.checked, budget
+        work, self._budget = dispatch.work, budget
         if dispatch.files:
             self.process.sandbox.give(dispatch.files)
         is_new = attempt.action in ("run", "open") and not self.attempts
@@ -224,7 +224,7 @@ class Runner:
                 attempt.action,
                 work.terms,
                 dispatch.restore if attempt.action == "open" else None,
-                bool(checked and checked.done() and checked.result()),
+                self._send_input(attempt) if attempt.checked else 0,
                 dispatch.restarts,
                 work.retry_on,
                 *terms,
@@ -232,6 +232,17 @@ class Runner:
         )
         self._new_tickets += runner_messages.TICKET.pack(dispatch.ticket)
         self.attempts.append(attempt)
+
+    def _send_input(self, attempt: LocalAttempt) -> int:
+        """The inode of its file, if that is whole. Otherwise its runner will ask for it."""
+        assert attempt.checked
+        if attempt.checked.done() and attempt.checked.result():
+            with contextlib.suppress(OSError):
+                file = self._worker.files.open_file(attempt.dispatch.work.input)
+                inode = os.fstat(file.fileno()).st_ino
+                self._channel.put_file(file)
+                return inode
+        return 0
 
     def give_more(self, attempts: list[LocalAttempt]) -> None:
         """They differ from the last that it was given only in their jobs' ids and inputs."""
@@ -357,11 +368,8 @@ class Runner:
         ending, sandbox = result.ending, self.process.sandbox
         payload = None if result.data else ending.payload
         is_own = self.process.has_written([payload, *_files_of(ending.checkpoint, result.stored)])
-        if (
-            not is_own
-            or ending.outputs
-            or (result.draft and (result.draft not in sandbox.drafts or self._session))
-        ):
+        is_given = result.draft in sandbox.drafts or result.draft in sandbox.buffers
+        if not is_own or ending.outputs or (result.draft and (self._session or not is_given)):
             crash = Ending("crashed", ending.micros, detail=_FORGED)
             return runner_messages.Result(crash, spent=True)
         if result.draft and not attempt.stopping:

@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 from moorage_protocol.model.work import Ref
 from moorage_protocol.payloads.payload_store import PayloadFiles
+from moorage_workers.ipc import result_buffers
 from moorage_workers.isolation.sandboxes import Sandbox
 
 _MOST_DRAFTS = 64
@@ -25,6 +26,13 @@ def create_for(sandbox: Sandbox, files: PayloadFiles) -> tuple[str, BinaryIO]:
     draft, file = files.create_draft()
     sandbox.drafts.add(draft)
     return draft, file
+
+
+def buffer_for(sandbox: Sandbox) -> str:
+    if len(sandbox.buffers) >= result_buffers.MOST:
+        raise OSError(errno.EMFILE, "it has all the buffers that it may")
+    sandbox.buffers[name := f"buffer-{os.urandom(8).hex()}"] = result_buffers.create()
+    return name
 
 
 def claim(sandbox: Sandbox, draft: str) -> str:

@@ -78,6 +78,9 @@ class RequestServer:
                 draft, file = files.create_for(sandbox, store)
                 with file:
                     _answer(connection, Reply(text=draft), [file.fileno()])
+            case "buffer":
+                name = files.buffer_for(sandbox)
+                _answer(connection, Reply(text=name), [sandbox.buffers[name].fileno()])
             case "publish":
                 draft = files.claim(sandbox, request.draft)
                 _answer(connection, Reply(ref=files.publish(sandbox, store, draft, ref)))
