@@ -55,7 +55,7 @@ def test_saxpy_a_warp_reduction_and_a_tensor_core_product_match_numpy(gpu):
 
 def test_two_shapes_with_one_key_compile_once(gpu):
     def on_disk():
-        return sum(path.is_file() for path in (gpu.dir / "kernels").rglob("*"))
+        return sum(path.is_file() for path in gpu.dir.glob("tenants/*/kernels/**/*"))
 
     kernel = gpu.kernel(DOUBLE, "twice", specialize={0: Wanted(dtype=True, rank=True)})
     saxpy(gpu).result()
@@ -65,7 +65,7 @@ def test_two_shapes_with_one_key_compile_once(gpu):
         assert (launch.result()[0] == 2).all()
         origins.append(launch.origin())
         added.append(on_disk() - before)
-    assert origins == ["loaded from disk", "warm", "loaded from disk"]
+    assert origins == ["compiled here", "warm", "compiled here"]
     assert added == [1, 1, 2]
     assert sum(r.key.startswith("kernel twice") for r in gpu.workers()[0].residents) == 2
     assert kernel.launch(1, 32, np.ones(3, "f"), 3).explain().job.kind == "kernel"

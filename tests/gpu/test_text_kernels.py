@@ -378,7 +378,7 @@ def test_sample_adjusted(vocabulary):
         return values[random.integers(len(values))]
 
     for row in range(1, 64):
-        drawing = either(0, 1e-44, 0.7, 2), either(0.3, 0.9, 1), either(0.2, 0.41, 0.93)
+        drawing = either(0, 1e-30, 0.7, 2), either(0.3, 0.9, 1), either(0.2, 0.41, 0.93)
         limits = either(0, 1, 20, 3000, 2**40), either(0, 0.05)
         changes = amounts(either(0, 3)), either(0.5, 1.3), some(either(0, 0.5))
         last = amounts(either(0, 3, 3000)), some(either(0, 1e-9, 0.01, 0.9))

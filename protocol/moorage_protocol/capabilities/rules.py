@@ -154,7 +154,8 @@ def _engine(_: str, wanted: EngineNeed, report: Report) -> Iterator[Miss]:
         others = ", ".join(each.name for each in report.engines if each.format == wanted.format)
         yield Miss(f"an engine for {wanted.format}", wanted.name, others or "none")
     else:
-        lacking = (feature for feature in wanted.features if feature not in offer.features)
+        lacking = [feature for feature in wanted.features if feature not in offer.features]
+        lacking += ["several GPUs"] * (wanted.gpus > 1 and not offer.splits)
         yield from (Miss(f"{feature}{IN_ENGINE}{wanted.name}") for feature in lacking)
 
 

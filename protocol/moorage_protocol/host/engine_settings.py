@@ -15,7 +15,7 @@ KNOWN = "vllm", "sglang", "llama.cpp", "transformers", "sentence-transformers"
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _PLACEHOLDERS = (
     *("model", "socket", "port", "key_file", "context", "tokens"),
-    *("memory_fraction", "threads", "device", "dtype"),
+    *("memory_fraction", "threads", "device", "dtype", "gpus"),
 )
 _OWN = "command", "formats", "health", "key_variable"
 

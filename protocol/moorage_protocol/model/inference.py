@@ -56,6 +56,8 @@ class Serving(Record, frozen=True):
     max_replicas: Count = 0
     adds_replica: bool = False
     """It is only there to load the model, so it goes to a worker that lacks it."""
+    gpus: Count = 1
+    """Over how many its engine is split. Negotiation fills this in."""
 
     @property
     def native_options(self) -> list[str]:
@@ -168,3 +170,5 @@ class Route(Record, frozen=True):
     """The next best worker, and its cost."""
     is_extra: bool = False
     """It starts an engine beyond `min_replicas`."""
+    holder: Name = ""
+    """Of an engine on several GPUs: the job that holds those, so that the plan reserves nothing."""

@@ -46,7 +46,7 @@ Status = Literal[
 ]
 Phase = Literal["blocked", "held", "queued", "running", "settling", "backoff", "parked"]
 WAITING = "blocked", "held", "queued"
-Kind = Literal["function", "command", "session", "call", "chat", "turn"]
+Kind = Literal["function", "command", "session", "call", "chat", "turn", "engine"]
 Recovery = Literal["auto", "replay", "checkpoint", "none"]
 Resumption = Literal["replay", "checkpoint"]
 SuspendReason = Literal["priority", "time_slice", "idle", "room", "waiting", "asked"]
@@ -79,6 +79,8 @@ class Traits(NamedTuple):
     is_inference: bool = False
     has_ranges: bool = False
     """Many that are alike can travel and be logged together."""
+    is_internal: bool = False
+    """Only the coordinator submits it."""
 
 
 TRAITS: dict[Kind, Traits] = {
@@ -88,6 +90,7 @@ TRAITS: dict[Kind, Traits] = {
     "call": Traits(parent="session", runs_in_parent=True, has_ranges=True),
     "chat": Traits(has_state=True, is_inference=True),
     "turn": Traits(parent="chat", is_inference=True),
+    "engine": Traits(is_internal=True),
 }
 
 

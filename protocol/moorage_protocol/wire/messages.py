@@ -382,6 +382,8 @@ class Reading(Record, frozen=True, tag=True):
     transcript: Ref | None = None
     formats: tuple[str, ...] = ()
     """Those that the cluster's outside engines load."""
+    gang_between: tuple[int, int] = 0, 0
+    """A model whose size is between these is too large for any GPU, and fits an engine's gang."""
 
 
 class Generating(Record, frozen=True, tag=True):

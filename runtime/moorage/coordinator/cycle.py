@@ -323,6 +323,7 @@ class Coordinator:
         if self._classes[0] != classes or self._classes[1] != len(absent):
             self._classes = set(classes), len(absent)
             self._clients.fleet_changed()
+        self._recorder.record_engine_holders()
         self._recorder.record_output()
         self.ledger.commit()
         self._clients.tell_of_deleted_code()

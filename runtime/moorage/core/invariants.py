@@ -74,6 +74,10 @@ def _check_worker(cluster: Cluster, job: Job, placed: Placed, load: Load) -> Non
         "it may not be retried, yet was queued ahead": placed.rule == "ahead" and not work.retries,
         "it has no attempts left": placed.attempt > work.retries + 1
         and not (work.service or work.terms),
+        "its engine's GPUs are not held": route
+        and job.text
+        and job.text.needs_holder
+        and not any(other.work.id == route.holder for other in load.jobs.values()),
         "its dependencies have not finished": job.waiting_for,
         "an earlier turn of its chat has not": (
             work.session and cluster.sessions.calls_of(work.session)[0] is not job

@@ -42,7 +42,8 @@ def _probed(plan: WorkerPlan, check: str, gpu: str) -> Iterator[Finding]:
     for settings, format in candidates(plan, gpu) if proof.installed else ():
         found = trial(settings, format, gpu, device, again=True)
         applied = ", ".join(found.offer.features) if found.offer else ""
-        text = found.problem or f"offered{f', with {applied}' * bool(applied)}"
+        text = f"offered{f', with {applied}' * bool(applied)}"
+        text = f"not offered: {found.problem}" if found.problem else text
         is_named = settings in plan.engines
         yield Finding(
             f"{check} {settings.name}", bool(found.offer) or not is_named, f"{format}: {text}"

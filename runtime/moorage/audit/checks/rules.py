@@ -247,6 +247,15 @@ class Rules:
             session = self.live.get(work.session)
             is_there = session and names[0] in (session.on or ()) and placed.hold == "session"
             return None if is_there else "its session is not there"
+        if (
+            (route := placed.route)
+            and (engine := self._needs[job.needs].engine)
+            and engine.gpus > 1
+        ):
+            holder = self.live.get(route.holder)
+            held = holder.on or () if holder and holder.work.code == route.engine else ()
+            if names[0] not in held or len(held) != engine.gpus:
+                return f"no job holds the {engine.gpus} GPUs of its engine"
         if not _may_hold(work, self._needs[job.needs], placed):
             return f"it does not reserve what it needs: it holds {placed.hold!r}"
         if placed.attempt > work.retries + 1 and not (work.service or work.terms):

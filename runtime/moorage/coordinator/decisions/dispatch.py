@@ -81,8 +81,12 @@ def _text_dispatch(ledger: Ledger, job: Job, text: ChatState, streams: TokenStre
         )
     else:
         chat = state.jobs[work.session].session if work.session else None
-        formats = engine_choice.formats(ledger.cluster)
-        order = m.Reading(text.serving, salt, chat.checkpoint if chat else None, formats)
+        transcript, formats = (
+            chat.checkpoint if chat else None,
+            engine_choice.formats(ledger.cluster),
+        )
+        sizes = engine_choice.gang_between(ledger.cluster) if formats and not transcript else (0, 0)
+        order = m.Reading(text.serving, salt, transcript, formats, sizes)
         data = ledger.inline.get(job.seq)
     return m.Dispatch(attempt.ticket, placed.attempt, work, placed.hold, data, text=order)
 

@@ -42,7 +42,8 @@ def reading_problem(job: Job, ended: Ended) -> str | None:
 def check_kind(work: Work, needs: Needs) -> None:
     traits, is_text = work.traits, work.traits.is_inference
     if (
-        bool(work.terms) != traits.has_state
+        traits.is_internal
+        or bool(work.terms) != traits.has_state
         or (not traits.parent if work.session else traits.runs_in_parent)
         or bool(work.serving) != (is_text and not work.session)
         or (is_text and (work.memory or work.cpus or work.host_memory or work.service))

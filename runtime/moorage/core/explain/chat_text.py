@@ -29,10 +29,10 @@ def route_notes(route: Route) -> Iterator[str]:
     others = f"next best: {rival[0]}, at {_time(rival[1])}" if rival else "no other candidate"
     yield f"{plural(route.cached, 'prompt token')} cached there; {others}"
     plan = route.plan
-    yield (
-        f"its engine computes in {plan.dtype} and reserves {show_bytes(plan.memory)}, of which "
-        f"{show_bytes(plan.state)} for state"
-    )
+    holds = f"reserves {show_bytes(plan.memory)}, of which"
+    if route.holder:
+        holds = f"has the GPUs that job {route.holder} holds, with"
+    yield f"its engine computes in {plan.dtype} and {holds} {show_bytes(plan.state)} for state"
 
 
 def summary(job: Job, info: JobInfo) -> Iterator[str]:

@@ -301,7 +301,9 @@ def explain_job(
     elif job.phase == "running" and (current := job.attempts[-1].suspension):
         summary += f"{' ' if current.stage == 'suspended' else ': '}{info.cause}"
         reasons += suspension_text.reasons(cluster, job)
-    if work.service and job.phase == "running" and not job.attempts[-1].port:
+    if work.kind == "engine":
+        reasons.append("It holds the GPUs of a model that is split over them, while that is used.")
+    elif work.service and job.phase == "running" and not job.attempts[-1].port:
         check = f"GET {work.health} has not succeeded" if work.health else "nothing listens"
         reasons.append(f"It has no address yet, since {check} on its MOORAGE_PORT.")
     if work.parent:

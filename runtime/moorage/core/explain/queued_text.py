@@ -110,6 +110,13 @@ def _reservation(cluster: Cluster, job: Job) -> Iterator[str]:
 
 def queue_reasons(cluster: Cluster, job: Job, ahead: list[str]) -> Iterator[str]:
     """Also fills `ahead` with the first of the jobs that are in line before this one."""
+    if (text := job.text) and text.needs_holder:
+        holder = cluster.engine_holders.get(text.engine)
+        whose = f"job {holder.work.id}" if holder else "a job of its own"
+        yield f"It waits for its engine, whose {text.serving.gpus} GPUs {whose} is to hold."
+        if holder and holder.phase == "queued":
+            yield from queue_reasons(cluster, holder, ahead)
+        return
     classes = eligibility.capable(cluster, job)
     total = sum(len(cls.members) for cls in classes)
     yield from list(_quota(cluster, job)) or (_reservation(cluster, job) if total else ())

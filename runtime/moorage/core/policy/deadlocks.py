@@ -38,7 +38,11 @@ class _Search:
         self._by_amounts: dict[object, bool] = {}
 
     def _lacks_room(self, job: Job) -> bool:
-        cluster, work = self._cluster, job.work
+        cluster = self._cluster
+        if job.text and job.text.needs_holder:
+            holder = cluster.engine_holders.get(job.text.engine)
+            return bool(holder and holder.phase == "queued" and self._lacks_room(holder))
+        work = job.work
         if (job.text and not job.text.engine) or not (classes := capable(cluster, job)):
             return False
         if not quotas.headroom_beside(cluster, work.tenant, self._holders).suffices(cluster, job):

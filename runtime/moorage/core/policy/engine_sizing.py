@@ -1,6 +1,7 @@
 """What a model needs of a worker, and how its engine is laid out on one."""
 
 from moorage_protocol.capabilities.engine_features import WeightLoweringKind
+from moorage_protocol.capabilities.engine_offers import GANG_PERCENT
 from moorage_protocol.capabilities.matching import lacking
 from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.capabilities.rules import Miss, too_few_bytes
@@ -58,21 +59,23 @@ def footprint_on(model: Model, serving: Serving, device: Device) -> Footprint:
 
 
 def plan_for(model: Model, serving: Serving, report: Report) -> Plan:
+    """Its memory is that on each GPU."""
     device = report.device
     needed = footprint_on(model, serving, device)
     weights, host = needed.weights, needed.host_weights
     if serving.weights != "resident":
         weights = max(weights, serving.weight_budget or 0)
         host = max(host, serving.weight_host_budget or 0)
-    fixed = weights + needed.scratch + CONTEXT * is_real_gpu(device)
+    fixed = weights + needed.scratch + CONTEXT * is_real_gpu(device) * serving.gpus
+    devices = serving.gpus * GANG_PERCENT if serving.gpus > 1 else 100
     if (state := serving.state_budget) is None:
         least, most = min(model.context, DECLARED_TOKENS), max(model.context, STATE_TOKENS)
         tokens = least if serving.memory else most
-        state = min(needed.token * tokens, (device.memory - fixed) // 2)
+        state = min(needed.token * tokens, (device.memory * devices // 100 - fixed) // 2)
         state = max(state, serving.memory - fixed)
     state = max(state, needed.least_state)
     host = max(host + needed.host_scratch + serving.state_host_budget, serving.host_memory)
-    return Plan(needed.dtype, state, max(fixed + state, serving.memory), host)
+    return Plan(needed.dtype, state, max(fixed + state, serving.memory) * 100 // devices, host)
 
 
 def shortfalls(model: Model | None, serving: Serving, report: Report) -> tuple[Miss, ...]:

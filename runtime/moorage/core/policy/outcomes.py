@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from moorage.core.policy import absences, gangs
+from moorage.core.policy import absences, engine_gangs, gangs
 from moorage.core.policy.eligibility import capable, could_hold, granted
 from moorage.core.state.cluster import Cluster
 from moorage.core.state.records import Job
@@ -42,7 +42,10 @@ def refusal(cluster: Cluster, job: Job) -> Outcome | None:
     if work.wait or work.traits.runs_in_parent or (work.service and job.attempts):
         return None
     miss = None
-    if work.gang:
+    if job.text and (holder := engine_gangs.as_placed(cluster, job)) is not job:
+        if absences.capable(cluster, job):
+            return refusal(cluster, holder)
+    elif work.gang:
         if (miss := gangs.too_few(cluster.fleet, job, capable(cluster, job))) is None:
             return None
     else:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from moorage.core.policy import absences, gangs
+from moorage.core.policy import absences, engine_gangs, gangs
 from moorage.core.policy import suspension_costs as costs
 from moorage.core.policy.eligibility import capable, demand
 from moorage.core.policy.future_capacity import will_have_room
@@ -96,6 +96,8 @@ def _find_saving(cluster: Cluster, tenant: str) -> Job | None:
         bucket.head for bucket in buckets if bucket.shape.engine != "" and not bucket.shape.reserved
     )
     for job in sorted(heads, key=lambda job: job.rank):
+        if job.text and job.text.needs_holder:
+            continue
         if state.time - job.time < state.reserve_after_ms:
             return None
         if _beside(account, account.gpus, account.memory).suffices(cluster, job):
@@ -167,7 +169,7 @@ def beyond(cluster: Cluster, job: Job) -> Miss | None:
     account = cluster.state.accounts[job.work.tenant]
     if not account.limited or (job.text and not job.text.model) or job.work.traits.runs_in_parent:
         return None
-    most = _beside(account, 0, 0)
+    most, job = _beside(account, 0, 0), engine_gangs.as_placed(cluster, job)
     classes = (absences.capable if cluster.state.absent else capable)(cluster, job)
     admitted = [cls for cls in classes if most.admits(cluster, job, cls)]
     if not _are_enough(cluster.known, job, classes) or _are_enough(cluster.known, job, admitted):
@@ -183,6 +185,8 @@ def beyond(cluster: Cluster, job: Job) -> Miss | None:
 def at_submission(cluster: Cluster, job: Job) -> Miss | None:
     account, work = cluster.state.accounts[job.work.tenant], job.work
     allowance = account.allowance
+    if work.traits.is_internal:  # The jobs that it is for were admitted.
+        return None
     if allowance.queued is not None and account.waiting > allowance.queued:
         return Miss("quota of queued jobs", str(account.waiting), str(allowance.queued))
     if allowance.priority is not None and work.priority > allowance.priority and not work.session:

@@ -146,6 +146,11 @@ class ChatState(Struct, omit_defaults=True, gc=False):
     is_guest: bool = False
     passed_over: tuple[tuple[str, str], ...] = ()
 
+    @property
+    def needs_holder(self) -> bool:
+        """It is a turn for an engine on several GPUs, which another job holds."""
+        return self.serving.gpus > 1 and bool(self.engine)
+
 
 class Job(Struct, omit_defaults=True, gc=False):
     work: Work

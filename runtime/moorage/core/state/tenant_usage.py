@@ -23,7 +23,7 @@ def amounts(job: Job, hold: Hold | None, memory: int, device: int) -> tuple[int,
     if hold == "whole":
         ranks = job.work.gang.size if job.work.gang else 1
         return ranks * WHOLE, ranks * device
-    if hold == "share" or hold == "engine":
+    if hold == "share" or (hold == "engine" and memory):
         return memory * WHOLE // (device or 1) or 1, memory
     return 0, 0
 

@@ -35,6 +35,8 @@ class Recipe:
     """What a request adds, to do without the prompt cache."""
     overfills: bool = False
     """It takes more turns than its state holds, and then fails them all."""
+    splits: bool = True
+    """Its command says on how many GPUs it runs."""
 
     def command(self, format: str, device: str) -> tuple[str, ...]:
         more = *self.formats[format], *self.on_device.get(device, ()), *self.own_args
@@ -66,7 +68,8 @@ _RECIPES = (
         ("vllm",),
         _words(
             "serve {model} --uds {socket} --dtype {dtype} --max-model-len {context} "
-            "--gpu-memory-utilization {memory_fraction} --disable-uvicorn-access-log"
+            "--gpu-memory-utilization {memory_fraction} --disable-uvicorn-access-log "
+            "--tensor-parallel-size {gpus}"
         ),
         {
             "safetensors": _words(
@@ -84,7 +87,7 @@ _RECIPES = (
         _words(
             "serve --model-path {model} --host 127.0.0.1 --port {port} --config {key_config} "
             "--dtype {dtype} --context-length {context} --max-total-tokens {tokens} "
-            "--mem-fraction-static {memory_fraction}"
+            "--mem-fraction-static {memory_fraction} --tp-size {gpus}"
         ),
         {"safetensors": ("--enable-cache-report",), "safetensors-embeddings": ("--is-embedding",)},
         {"cuda": ()},
@@ -102,7 +105,10 @@ _RECIPES = (
                 "--embeddings --ctx-size {context} --batch-size {context} --ubatch-size {context}"
             ),
         },
-        {"cpu": _words("--device none"), "cuda": _words("--device CUDA0 --n-gpu-layers 999")},
+        {
+            "cpu": _words("--device none"),
+            "cuda": _words("--device {cuda_devices} --n-gpu-layers 999"),
+        },
         key_variable="LLAMA_API_KEY",
         adapt=_for_llama,
         uncached={"cache_prompt": False},
@@ -111,7 +117,7 @@ _RECIPES = (
     Recipe(
         "transformers",
         tuple(command(f"{_LAUNCHERS}.transformers_serve")),
-        _words("{socket} {model} --device {device} --dtype {dtype} --max-model-len {context}"),
+        _words("{socket} {model} --device {device_map} --dtype {dtype} --max-model-len {context}"),
         {"safetensors": (), "adapter": ()},
         packages=("transformers", "torch", "accelerate", "fastapi", "uvicorn", "openai"),
         adapt=_for_transformers,
@@ -122,6 +128,7 @@ _RECIPES = (
         _words("{socket} {model} {device} {dtype}"),
         {"safetensors-embeddings": ()},
         packages=("sentence-transformers", "transformers", "torch"),
+        splits=False,
     ),
 )
 _BY_NAME = {recipe.name: recipe for recipe in _RECIPES}
@@ -141,6 +148,7 @@ def recipe_of(settings: EngineSettings) -> Recipe:
             health=settings.health,
             key_variable=settings.key_variable,
             overfills=any("{tokens}" in word for word in settings.command + settings.args),
+            splits=any("{gpus}" in word for word in settings.command + settings.args),
         )
     program = _located(settings.program or recipe.program[0]), *recipe.program[1:]
     return replace(recipe, program=program, own_args=settings.args)

@@ -41,6 +41,7 @@ class Launch:
     dtype: Dtype
     memory_fraction: float
     threads: int
+    gpus: int = 1
 
 
 class Connection(http.client.HTTPConnection):
@@ -95,6 +96,8 @@ class ServerProcess:
         (key_config := folder / "key.yaml").write_text(f'api-key: "{self._key}"\n')
         values = vars(launch) | {"socket": _SOCKET, "port": self.port, "device": device}
         values |= {"dtype": _DTYPES[launch.dtype], "key_file": key_file, "key_config": key_config}
+        values["cuda_devices"] = ",".join(f"CUDA{index}" for index in range(launch.gpus))
+        values["device_map"] = "auto" if launch.gpu and launch.gpus > 1 else device
         argv = [PLACEHOLDER.sub(lambda m: str(values.get(m[1], m[0])), word) for word in command]
         env = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
         env |= _OFFLINE | ({recipe.key_variable: self._key} if recipe.key_variable else {})

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from pathlib import Path
 
 from moorage_protocol import codec
+from moorage_protocol.capabilities.engine_offers import GANG_PERCENT
 from moorage_protocol.chats import Embeddings, Prepared, Reply
 from moorage_protocol.model.inference import BLOCK, Blocks, TokenCounts
 from moorage_protocol.model.work import Ending
@@ -37,7 +38,9 @@ def _start(setup: m.Setup, order: Generating, outside: m.Outside, threads: int) 
     model = found.model(pin, order.serving)
     tokens = plan.state // next(each.token for each in model.footprints if each.dtype == plan.dtype)
     context, fraction = min(model.context, tokens), round(plan.memory / outside.device_memory, 4)
-    launch = Launch(pin.format, path, context, tokens, setup.gpu, plan.dtype, fraction, threads)
+    fraction = GANG_PERCENT / 100 if (gpus := order.serving.gpus) > 1 else fraction
+    sizes = context, tokens
+    launch = Launch(pin.format, path, *sizes, setup.gpu, plan.dtype, fraction, threads, gpus)
     server = ServerProcess(recipe_of(outside.settings), launch, folder)
     server.wait_until_healthy(_LOADING_SECONDS)
     checkpoints.pinned(pin)  # Raises if it was replaced while it was being read.

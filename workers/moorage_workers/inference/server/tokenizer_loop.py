@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from moorage_protocol.chats import Ask, Opening, Prepared, Transcript
+from moorage_protocol.format.units import show_bytes
 from moorage_protocol.model.inference import NATIVE, Model, Pin, Prompt, Serving
 from moorage_protocol.model.work import Ending
 from moorage_protocol.wire.messages import Dispatch, Reading
@@ -51,7 +52,18 @@ def _why_not_native(error: TextError) -> str:
     return re.sub(r"(?<!\S)/\S*/", "", str(error).partition(". ")[0])[:200]
 
 
-def _pin(name: str, revision: str, serving: Serving, formats: tuple[str, ...]) -> Pin:
+def _check_size(pin: Pin, order: Reading) -> None:
+    """Raises `Unsupported` if it is better split over several GPUs by an outside engine."""
+    serving, (one, several) = order.serving, order.gang_between
+    if several > one and not (serving.engine or serving.native_options):
+        model = _model(pin, serving)
+        [needed] = [f for f in model.footprints if f.dtype == (serving.dtype or model.dtype)]
+        if one < (size := needed.weights + needed.scratch + needed.least_state) <= several:
+            raise Unsupported(f"it takes {show_bytes(size)}, which is more than one GPU has.")
+
+
+def _pin(name: str, revision: str, order: Reading) -> Pin:
+    serving, formats = order.serving, order.formats
     if serving.engine not in ("", NATIVE):
         return reading.pin(name, revision, serving.embeds, f"{serving.engine} was asked for")
     try:
@@ -60,6 +72,7 @@ def _pin(name: str, revision: str, serving: Serving, formats: tuple[str, ...]) -
         if (name.endswith(".gguf") and not os.path.isdir(name)) or re.match("[^/].*:", name):
             raise Unsupported("the native engine reads no GGUF.")
         _checkpoint(pin := download.pin(name, revision))
+        _check_size(pin, order)
     except (Unsupported, Unavailable) as error:
         # Without the hub, only an outside engine's notes may say what the model is.
         is_other = isinstance(error, Unsupported) or sources.is_noted(name, revision)
@@ -80,13 +93,13 @@ def _pin(name: str, revision: str, serving: Serving, formats: tuple[str, ...]) -
 
 @functools.lru_cache(maxsize=64)
 def _recent_pin(name: str, revision: str, order: Reading, period: int) -> Pin:
-    return _pin(name, revision, order.serving, order.formats)
+    return _pin(name, revision, order)
 
 
 def _open(opening: Opening, order: Reading, fresh: bool) -> Transcript:
     name, revision = opening.model, opening.revision
     if fresh or os.path.isabs(name):
-        pin = _pin(name, revision, order.serving, order.formats)
+        pin = _pin(name, revision, order)
     else:
         pin = _recent_pin(name, revision, order, int(time.monotonic() / _PINNED_FOR))
     return Transcript(pin, int(time.time()), opening.messages, opening.template)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from moorage_protocol.capabilities.engine_features import (
@@ -201,4 +202,5 @@ def offer_of(server: ServerProcess) -> EngineOffer:
             path = "/v1/embeddings" if embeds else "/v1/chat/completions"
             if connection.ask(path, {"model": "probe"}).status not in (401, 403):
                 raise Error("it listens on a port, and does not ask for its key")
-    return _embedding(server) if embeds else _generation(server)
+    offer = _embedding(server) if embeds else _generation(server)
+    return msgspec.structs.replace(offer, splits=server.recipe.splits)

@@ -1,6 +1,8 @@
 """Orders for chats and turns: each goes to its tenant's reader, or to its engine."""
 
 import math
+import time
+from collections.abc import Mapping
 
 from moorage_protocol.model.events import ErasedFrom
 from moorage_protocol.model.inference import ALL_TENANTS
@@ -26,8 +28,11 @@ def _is_for(runner: EngineProcess, dispatch: Dispatch) -> bool:
 
 
 class ChatDriver(Driver):
-    def __init__(self, worker: WorkerContext, pool: RunnerPool) -> None:
-        self._worker, self._pool = worker, pool
+    def __init__(
+        self, worker: WorkerContext, pool: RunnerPool, holders: Mapping[str, LocalAttempt]
+    ) -> None:
+        """`holders` are the attempts that hold the GPUs of split engines, by job."""
+        self._worker, self._pool, self._holders = worker, pool, holders
         self._readers: list[EngineProcess] = []
         self._waiting: dict[int, LocalAttempt] = {}
 
@@ -76,6 +81,9 @@ class ChatDriver(Driver):
         # Engines that are wanted get their turns first, so that none of them is taken for idle.
         for may_spawn in (False, True) if self._waiting else ():
             for ticket, attempt in list(self._waiting.items()):
+                if self._has_lost_gpus(attempt.dispatch):
+                    self.stop(attempt, "stopped")
+                    continue
                 try:
                     runner = self._find(attempt.dispatch)
                     if may_spawn and not runner:
@@ -91,6 +99,13 @@ class ChatDriver(Driver):
             runner.advance(now)
         return now + _LOOK_SECONDS if self._waiting else math.inf
 
+    def _has_lost_gpus(self, dispatch: Dispatch) -> bool:
+        if not (isinstance(order := dispatch.text, Generating) and order.route.holder):
+            return False
+        if holder := self._holders.get(order.route.holder):
+            holder.used_at = time.monotonic()
+        return not holder or bool(holder.stopping)
+
     def _find(self, dispatch: Dispatch) -> EngineProcess | None:
         usable = (runner for runner in self.runners if not (runner.ending or runner.is_spoilt))
         return next((runner for runner in usable if _is_for(runner, dispatch)), None)
@@ -101,12 +116,15 @@ class ChatDriver(Driver):
         spoilt = (runner for runner in self.runners if runner.is_spoilt)
         if any(each.resident.tenant in (dispatch.work.tenant, ALL_TENANTS) for each in spoilt):
             return None
+        holder = self._holders[order.route.holder] if order and order.route.holder else None
         if order:
             self._free_host(order.route.plan.host_memory)
-            if not self._pool.make_room(order.route.plan.memory):
+            if not self._pool.make_room(
+                self._pool.available if holder else order.route.plan.memory
+            ):
                 return None
         group = self._pool.engines if order else self._readers
-        group.append(EngineProcess(self._worker, dispatch, order, group.remove))
+        group.append(EngineProcess(self._worker, dispatch, order, group.remove, holder))
         return group[-1]
 
     def _free_host(self, wanted: int) -> None:

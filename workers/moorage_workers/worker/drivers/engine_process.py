@@ -19,6 +19,7 @@ from moorage_workers.isolation.entering import FIRST_DESCRIPTOR
 from moorage_workers.isolation.spawn import Stream
 from moorage_workers.worker.attempt import LocalAttempt, Reason
 from moorage_workers.worker.context import ProcessTerms, WorkerContext
+from moorage_workers.worker.drivers.ranks import part_of
 from moorage_workers.worker.job_processes import JobProcess
 
 _decode = msgspec.msgpack.Decoder(engine_messages.FromRunner).decode
@@ -35,6 +36,7 @@ class EngineProcess:
         dispatch: m.Dispatch,
         order: m.Generating | None,
         on_exit: Callable[["EngineProcess"], None],
+        holder: LocalAttempt | None = None,
     ) -> None:
         """With an `order` it is that order's engine, and otherwise a reader. Raises OSError."""
         self._worker, self._on_exit = worker, on_exit
@@ -45,6 +47,9 @@ class EngineProcess:
         """It may hold what was erased, so it takes no new turn."""
         self.engine = order.route.engine if order else ""
         self.is_extra = bool(order and order.route.is_extra)
+        self.holder = order.route.holder if order else ""
+        self.is_kept = bool(order and order.serving.min_replicas)
+        self._hands_back = False
         self.host_memory = order.route.plan.host_memory if order else 0
         name, size = (order.pin.name, order.route.plan.memory) if order else ("", 0)
         self.resident = Resident(tenant, resident_key(name), size)
@@ -71,9 +76,11 @@ class EngineProcess:
         # It runs no code of the tenant's, and needs the worker's variables to download models.
         terms = ProcessTerms(tenant, order is not None, cpus=order.serving.cpus if order else 0)
         env = worker.environment(None, terms)
+        gpus = [worker.gpu] if order and worker.gpu else []
+        if holder and (rank := holder.dispatch.rank):
+            env, gpus = part_of(holder.dispatch, worker.gpu, 0, env).env, [*filter(None, rank.gpus)]
         with channel.theirs, contextlib.ExitStack() as undo:
             undo.callback(channel.close)
-            gpus = [worker.gpu] if order and worker.gpu else []
             sandbox = worker.sandboxes.open(tenant, dispatch.is_guest, gpus, with_cache=bool(order))
             self._process = JobProcess(worker.processes, sandbox, lambda: None)
             undo.callback(self._process.close)
@@ -123,6 +130,11 @@ class EngineProcess:
         """Gently, an engine first writes out the rest of its prompt cache."""
         self._withdraw()
         self.child.stop(gently)
+
+    def hand_back(self) -> None:
+        """End it. Its turns go on in its successor, which costs them no attempt."""
+        self._hands_back = True
+        self.end(gently=False)
 
     def advance(self, now: float) -> None:
         if self.is_spoilt and (self._is_shared or not self.attempts):
@@ -211,7 +223,7 @@ class EngineProcess:
         self._withdraw()
         self._channel.close()
         self._process.close()
-        if self.is_spoilt and self._is_shared:  # They go on from their tokens, in its successor.
+        if self._hands_back or (self.is_spoilt and self._is_shared):
             for ticket in list(self.attempts):
                 self._end(ticket, RETURNED)
         child, words = self.child, self._last_words.decode(errors="replace").strip()

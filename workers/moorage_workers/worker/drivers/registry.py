@@ -3,6 +3,7 @@
 from moorage_workers.worker.context import WorkerContext
 from moorage_workers.worker.drivers.chat import ChatDriver
 from moorage_workers.worker.drivers.command import CommandDriver
+from moorage_workers.worker.drivers.engine_gang import EngineGangDriver
 from moorage_workers.worker.drivers.function import FunctionDriver
 from moorage_workers.worker.drivers.holder import HolderDriver
 from moorage_workers.worker.drivers.interface import HOLDER, Driver
@@ -11,7 +12,8 @@ from moorage_workers.worker.drivers.session import SessionDriver
 
 
 def drivers_of(worker: WorkerContext, pool: RunnerPool) -> dict[str, Driver]:
-    sessions, chats = SessionDriver(worker, pool), ChatDriver(worker, pool)
+    sessions, gangs = SessionDriver(worker, pool), EngineGangDriver(worker, pool)
+    chats = ChatDriver(worker, pool, gangs.holders)
     return {
         "function": FunctionDriver(worker, pool),
         "command": CommandDriver(worker, pool),
@@ -19,5 +21,6 @@ def drivers_of(worker: WorkerContext, pool: RunnerPool) -> dict[str, Driver]:
         "call": sessions,
         "chat": chats,
         "turn": chats,
+        "engine": gangs,
         HOLDER: HolderDriver(worker, pool),
     }

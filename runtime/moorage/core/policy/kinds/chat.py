@@ -18,8 +18,8 @@ def _negotiate(cluster: Cluster, cause: int, job: Job) -> Decisions:
     state, work, text = cluster.state, job.work, job.text
     assert text
     needs = state.needs[work.needs]
-    if text.model and (pin := state.models[text.model].pin).format:
-        return renegotiate(cluster, cause, job, *engine_choice.choose(cluster, needs, pin, text))
+    if text.model and (model := state.models[text.model]).pin.format:
+        return renegotiate(cluster, cause, job, *engine_choice.choose(cluster, needs, model, text))
     if text.model:
         needs = engine_sizing.with_model(needs, state.models[text.model])
     elif work.session:

@@ -1,7 +1,7 @@
 """The policy of each kind of job."""
 
 from moorage.core.event_table import by_event
-from moorage.core.policy.kinds import chat, session
+from moorage.core.policy.kinds import chat, engine, session
 from moorage.core.policy.kinds.interface import JobKind
 from moorage_protocol.model.work import Kind
 
@@ -13,6 +13,7 @@ KINDS: dict[Kind, JobKind] = {
     "call": session.CallKind(),
     "chat": chat.ChatKind(),
     "turn": chat.TurnKind(),
+    "engine": engine.EngineKind(),
 }
 OWN_RULES = by_event(chat, session)
 """For the facts that only one kind has."""

@@ -147,6 +147,18 @@ def _to_engine(
     return Placed(cause, job.work.id, number, where, report, "engine", "cost", cpus, route=route)
 
 
+def _to_gang(cluster: Cluster, cause: int, job: Job, text: ChatState) -> Placed | None:
+    if not (holder := cluster.engine_holders.get(text.engine)) or holder.phase != "running":
+        return None
+    load = cluster.fleet.loads.get(holder.attempts[-1].placed.workers[0])
+    if not (load and fits(cluster, job, load)):
+        return None
+    route = _route(cluster.state.models[text.model], text, load, [])
+    route = replace(route, plan=replace(route.plan, memory=0, host_memory=0), holder=holder.work.id)
+    where, number = (load.name,), job.counted + 1
+    return Placed(cause, job.work.id, number, where, load.cls.digest, "engine", "cost", route=route)
+
+
 def _to_reader(cluster: Cluster, cause: int, job: Job) -> Placed | None:
     """To a worker that has the model, whose tokenizer is likely to be loaded too, or else any."""
     work, classes = job.work, capable(cluster, job)
@@ -167,6 +179,8 @@ def _to_reader(cluster: Cluster, cause: int, job: Job) -> Placed | None:
 def choose(cluster: Cluster, cause: int, job: Job, left: Headroom = UNLIMITED) -> Placed | None:
     """If the job can be placed now."""
     assert job.text
+    if job.text.needs_holder:
+        return _to_gang(cluster, cause, job, job.text)
     if job.text.engine:
         return _to_engine(cluster, cause, job, job.text, left)
     return _to_reader(cluster, cause, job)

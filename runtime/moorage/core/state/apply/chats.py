@@ -25,12 +25,13 @@ def _key(job: Job, text: ChatState, outside: str = "") -> str:
 
 def begin(cluster: Cluster, job: Job) -> None:
     """It is held back until its needs are negotiated. A turn is served as its chat is."""
-    job.phase, job.text = "blocked", ChatState(job.work.serving or Serving())
+    serving = job.work.serving or Serving()
     if (chat := cluster.state.jobs.get(job.work.session)) and chat.text:
-        job.text.serving, asked = chat.text.serving, chat.work
+        serving, asked = chat.text.serving, chat.work
         job.work = replace(
             job.work, wait=asked.wait, priority=asked.priority, resident=asked.resident
         )
+    job.phase, job.text = "blocked", ChatState(replace(serving, gpus=1))
 
 
 def on_read(cluster: Cluster, event: e.InputRead) -> None:
@@ -53,7 +54,7 @@ def on_read(cluster: Cluster, event: e.InputRead) -> None:
 
 def on_negotiated(cluster: Cluster, job: Job, event: e.Negotiated) -> None:
     if (text := job.text) and (outside := cluster.state.needs[event.needs].engine):
-        text.passed_over = event.passed_over
+        text.passed_over, text.serving = event.passed_over, replace(text.serving, gpus=outside.gpus)
         text.engine = text.engine and _key(job, text, outside.name)
 
 
