@@ -1,11 +1,12 @@
 import contextlib
+import functools
 import sqlite3
 import threading
 
 import pytest
 
 import moorage
-from moorage.audit import verify
+from moorage.audit import verify, write_archive
 from moorage.store.copies import archive_file
 from moorage.store.copies.taking import take
 from moorage.store.errors import LogError
@@ -117,7 +118,8 @@ def test_only_a_sound_backup_is_restored_and_only_into_an_empty_place(tmp_path):
     assert not (tmp_path / "new").exists()
 
 
-def test_a_backup_that_an_erasure_took_files_from_is_refused(tmp_path, monkeypatch):
+@pytest.mark.parametrize("copy", [take, functools.partial(write_archive, payloads=True)])
+def test_a_copy_that_an_erasure_took_files_from_is_refused(tmp_path, monkeypatch, copy):
     dir, file_parts = tmp_path / "old", archive_file._file_parts
     with moorage.local(dir, workers=1, cpu=True) as client, open_source(dir) as source:
         (job := client.submit(bytes, 100_000)).result()
@@ -128,8 +130,8 @@ def test_a_backup_that_an_erasure_took_files_from_is_refused(tmp_path, monkeypat
             return file_parts(source)
 
         monkeypatch.setattr(archive_file, "_file_parts", erase_first)
-        with pytest.raises(LogError, match="Take the backup again"):
-            take(source, tmp_path / "backup")
+        with pytest.raises(LogError, match=r"erasure deleted payload files.*Try again"):
+            copy(source, tmp_path / "backup")
 
 
 @pytest.mark.postgres

@@ -15,7 +15,7 @@ from moorage.store.payload_lock import pinned
 from moorage.store.reading.scans import check_apart, one_view, stored_texts
 from moorage.store.reading.source import ARCHIVE_ID, LogSource
 from moorage.store.signing.signed_heads import Checkpoint
-from moorage.store.sqlite.database import SCHEMA, copy_table, tables
+from moorage.store.sqlite.database import SCHEMA, copy_table, has_table, tables
 from moorage.store.tables.erasures import Erasures
 from moorage_protocol.errors import InvalidValue
 from moorage_protocol.limits import MIB
@@ -26,6 +26,8 @@ _ALWAYS = ("head", "definitions", "erasures", "erased_jobs")
 _INDEX = ("tree", "snapshot", "snapshot_parts")
 _PAYLOADS = ("payloads", "payload_ranges", "holds", "copies", "output", "output_parts")
 _UNFETCHED = ("unfetched", "unfetched_ranges")
+_MISSING = """SELECT count(DISTINCT digest) FROM holds
+    WHERE data IS NULL AND digest NOT IN (SELECT digest FROM files)"""
 _OWN = f"""
 DROP TABLE salts;
 DROP TABLE secrets;
@@ -38,12 +40,29 @@ PRAGMA application_id = {ARCHIVE_ID};
 """
 
 
+def missing_files(copy: sqlite3.Connection) -> int:
+    return int(copy.execute(_MISSING).fetchone()[0])
+
+
+def check_not_erased(source: LogSource, copy: sqlite3.Connection) -> None:
+    """An erasure does not wait for the pin, so it may have deleted files that a view held.
+
+    Only a caller that has left that view can see it.
+    """
+    db, seq = source.db, event_log.recorded_end(copy)[0]
+    query = "SELECT 1 FROM erasures WHERE seq > ?"
+    if missing_files(copy) and has_table(db, "erasures") and db.execute(query, (seq,)).fetchone():
+        raise LogError(
+            f"an erasure deleted payload files while {source.name} was being copied. "
+            "Try again once it has finished."
+        )
+
+
 def _file_parts(source: LogSource) -> Iterator[tuple[str, int, bytes]]:
     if source.is_archive:
         yield from source.db.execute("SELECT * FROM files")
     elif source.files:
         for (digest,) in source.db.execute("SELECT DISTINCT digest FROM holds WHERE data IS NULL"):
-            # One may have been erased since the view of the log was taken.
             with (
                 contextlib.suppress(FileNotFoundError),
                 source.files.path(digest).open("rb") as file,
@@ -93,6 +112,7 @@ def _copy(
         if payloads:
             copy.executemany("INSERT INTO files VALUES (?, ?, ?)", _file_parts(source))
     copy.execute("COMMIT")
+    check_not_erased(source, copy)
     return event_log.recorded_end(copy)[0]
 
 

@@ -5,18 +5,14 @@ import sqlite3
 from pathlib import Path
 
 from moorage.store import event_log
-from moorage.store.backend import StoreConnection
-from moorage.store.copies.archive_file import write_archive
+from moorage.store.copies.archive_file import check_not_erased, missing_files, write_archive
 from moorage.store.errors import LogError
 from moorage.store.payload_lock import pinned
 from moorage.store.reading import scans
 from moorage.store.reading.source import LogSource
-from moorage.store.sqlite.database import SCHEMA, copy_table, has_rows, has_table
+from moorage.store.sqlite.database import SCHEMA, copy_table, has_rows
 from moorage_protocol.host.state_dir import Home
 from moorage_protocol.record import Record
-
-_MISSING = """SELECT count(DISTINCT digest) FROM holds
-    WHERE data IS NULL AND digest NOT IN (SELECT digest FROM files)"""
 
 
 class Contents(Record, frozen=True, omit_defaults=False):
@@ -35,14 +31,9 @@ def key_paths(home: Home) -> dict[str, Path]:
 
 def contents_of(db: sqlite3.Connection) -> Contents:
     (files,) = db.execute("SELECT count(*) FROM files WHERE part = 0").fetchone()
-    (missing,) = db.execute(_MISSING).fetchone()
+    missing = missing_files(db)
     keys = tuple(name for (name,) in db.execute("SELECT name FROM private_keys ORDER BY name"))
     return Contents(event_log.recorded_end(db)[0], files, missing, keys, has_rows(db, "secrets"))
-
-
-def _erased_since(db: StoreConnection, seq: int) -> bool:
-    exists = has_table(db, "erasures")
-    return bool(exists and db.execute("SELECT 1 FROM erasures WHERE seq > ?", (seq,)).fetchone())
 
 
 def take(source: LogSource, out: Path) -> Contents:
@@ -70,13 +61,8 @@ def take(source: LogSource, out: Path) -> Contents:
                         row = name, path.read_bytes()
                         copy.execute("INSERT INTO private_keys VALUES (?, ?)", row)
                 copy.execute("COMMIT")
-                found = contents_of(copy)
     except OSError as error:
         raise LogError(f"cannot back up {source.name}: {error}") from None
-    # An erasure does not wait for the pin, so it may have deleted files that the view holds.
-    if found.missing_files and _erased_since(source.db, found.events):
-        raise LogError(
-            f"an erasure deleted payload files while {source.name} was being backed up. "
-            "Take the backup again once it has finished."
-        )
-    return found
+    with contextlib.closing(sqlite3.connect(out)) as copy:
+        check_not_erased(source, copy)
+        return contents_of(copy)
