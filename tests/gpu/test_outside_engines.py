@@ -33,5 +33,5 @@ def test_transformers_serves_a_family_that_the_native_engine_lacks(tmp_path, wor
         assert (reply.engine, reply.text) == ("transformers", tokenizer.decode(tokens))
         assert set(memory_use(uuid).by_pid) - before
         assert "not the engine native" in str(turn.explain())
-        assert bool(turn.explain().attempts[-1].route.holder) == (workers > 1)
+        assert bool(turn.explain().attempts[-1].route.engine_job) == (workers > 1)
     assert_verifies(tmp_path / "state")

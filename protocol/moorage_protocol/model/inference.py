@@ -120,6 +120,16 @@ class Model(Record, frozen=True):
     """One for each dtype."""
 
 
+class GpuRoom(Record, frozen=True):
+    """How large a model the cluster's GPUs hold."""
+
+    one: Count = 0
+    several: Count = 0
+    """In the largest gang whose engine loads safetensors."""
+    direct: tuple[Name, ...] = ()
+    """The types in which the largest GPU computes weights as they are stored."""
+
+
 class Prompt(Record, frozen=True):
     """What routing needs to know of a turn."""
 
@@ -170,5 +180,5 @@ class Route(Record, frozen=True):
     """The next best worker, and its cost."""
     is_extra: bool = False
     """It starts an engine beyond `min_replicas`."""
-    holder: Name = ""
+    engine_job: Name = ""
     """Of an engine on several GPUs: the job that holds those, so that the plan reserves nothing."""

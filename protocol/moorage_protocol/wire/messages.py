@@ -17,7 +17,7 @@ from moorage_protocol.capabilities.worker_report import Report
 from moorage_protocol.model.columns import Payloads, Refs, Successes
 from moorage_protocol.model.events import ErasedFrom, Offer, Way, tag_of
 from moorage_protocol.model.id_ranges import ids_of
-from moorage_protocol.model.inference import Blocks, Model, Pin, Prompt, Route, Serving
+from moorage_protocol.model.inference import Blocks, GpuRoom, Model, Pin, Prompt, Route, Serving
 from moorage_protocol.model.keys import Key, PublicKey
 from moorage_protocol.model.process_spec import Variables
 from moorage_protocol.model.ranges import can_repeat, check_ids, works_of
@@ -382,8 +382,7 @@ class Reading(Record, frozen=True, tag=True):
     transcript: Ref | None = None
     formats: tuple[str, ...] = ()
     """Those that the cluster's outside engines load."""
-    gang_between: tuple[int, int] = 0, 0
-    """A model whose size is between these is too large for any GPU, and fits an engine's gang."""
+    room: GpuRoom | None = None
 
 
 class Generating(Record, frozen=True, tag=True):

@@ -302,6 +302,7 @@ class Coordinator:
             self._starting.forget_silent()
             self.workers.relays.forget_silent(self._now)
             self._children.end_deadlocks(self._now)
+            self._recorder.are_engine_jobs_due |= bool(cluster.engine_jobs)
             if review := suspensions.review(cluster, self.workers.activities):
                 self._recorder.record(review)
             uptime_ms = (self._now - self._started) * 1000
@@ -323,7 +324,7 @@ class Coordinator:
         if self._classes[0] != classes or self._classes[1] != len(absent):
             self._classes = set(classes), len(absent)
             self._clients.fleet_changed()
-        self._recorder.record_engine_holders()
+        self._recorder.record_engine_jobs()
         self._recorder.record_output()
         self.ledger.commit()
         self._clients.tell_of_deleted_code()

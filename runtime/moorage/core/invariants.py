@@ -76,8 +76,8 @@ def _check_worker(cluster: Cluster, job: Job, placed: Placed, load: Load) -> Non
         and not (work.service or work.terms),
         "its engine's GPUs are not held": route
         and job.text
-        and job.text.needs_holder
-        and not any(other.work.id == route.holder for other in load.jobs.values()),
+        and job.text.is_split
+        and not any(other.work.id == route.engine_job for other in load.jobs.values()),
         "its dependencies have not finished": job.waiting_for,
         "an earlier turn of its chat has not": (
             work.session and cluster.sessions.calls_of(work.session)[0] is not job

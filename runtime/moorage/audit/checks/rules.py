@@ -252,7 +252,7 @@ class Rules:
             and (engine := self._needs[job.needs].engine)
             and engine.gpus > 1
         ):
-            holder = self.live.get(route.holder)
+            holder = self.live.get(route.engine_job)
             held = holder.on or () if holder and holder.work.code == route.engine else ()
             if names[0] not in held or len(held) != engine.gpus:
                 return f"no job holds the {engine.gpus} GPUs of its engine"

@@ -353,7 +353,12 @@ class Packer:
         options, (kind, name, code, snapshot, session) = self._options, job
         after, gang = options.after, gang_of(options.needs) if options.needs.gpus else None
         if (gang or options.preemptible) and not TRAITS[kind].can_gang:
-            raise InvalidValue(f"gpus and preemptible are for functions and commands, not a {kind}")
+            hint = (
+                ". A model that needs several GPUs is split by itself." * TRAITS[kind].is_inference
+            )
+            raise InvalidValue(
+                f"gpus and preemptible are for functions and commands, not a {kind}{hint}"
+            )
         if options.health and not options.restart:
             raise InvalidValue('health is for a service: give restart="always" (--restart always)')
         if gang and (options.restart or options.needs.kernel):

@@ -85,8 +85,8 @@ def _text_dispatch(ledger: Ledger, job: Job, text: ChatState, streams: TokenStre
             chat.checkpoint if chat else None,
             engine_choice.formats(ledger.cluster),
         )
-        sizes = engine_choice.gang_between(ledger.cluster) if formats and not transcript else (0, 0)
-        order = m.Reading(text.serving, salt, transcript, formats, sizes)
+        room = engine_choice.gpu_room(ledger.cluster) if formats and not transcript else None
+        order = m.Reading(text.serving, salt, transcript, formats, room)
         data = ledger.inline.get(job.seq)
     return m.Dispatch(attempt.ticket, placed.attempt, work, placed.hold, data, text=order)
 

@@ -10,7 +10,7 @@ from moorage.coordinator.decisions.session_holds import SessionHolds
 from moorage.coordinator.decisions.watchers import Watchers
 from moorage.coordinator.peers.connections import Connections
 from moorage.coordinator.peers.token_streams import TokenStreams
-from moorage.coordinator.upkeep import engine_holders, retention
+from moorage.coordinator.upkeep import engine_jobs, retention
 from moorage.coordinator.upkeep.kept_inputs import KeptInputs
 from moorage.coordinator.upkeep.storage_use import StorageUse
 from moorage.core.state.records import Job
@@ -37,7 +37,7 @@ class Recorder:
         self.secrets = SecretHandler(ledger, opener)
         self.orders = Orders(ledger, connections, self.streams, self.holds, self.secrets)
         self.watchers = Watchers(ledger, connections)
-        self.are_holders_due = True
+        self.are_engine_jobs_due = True
 
     def record(self, fact: e.Event, data: bytes | None = None) -> None:
         self.carry_out(self.ledger.record(fact, data))
@@ -46,11 +46,11 @@ class Recorder:
         for fact in self.output.closed():
             self.record(fact)
 
-    def record_engine_holders(self) -> None:
-        if self.are_holders_due:
-            for fact, data in engine_holders.due(self.ledger.cluster):
+    def record_engine_jobs(self) -> None:
+        if self.are_engine_jobs_due:
+            for fact, data in engine_jobs.due(self.ledger.cluster):
                 self.record(fact, data)
-            self.are_holders_due = False
+            self.are_engine_jobs_due = False
 
     def _running(self, job_id: str, ticket: int) -> Job | None:
         """A later decision may have ended the attempt, and then there is nobody to tell."""
@@ -88,7 +88,7 @@ class Recorder:
                     if job := self._running(decision.job, decision.ticket):
                         self.orders.release_holders(job, decision.worker)
                 case e.Queued() if job := self._jobs.get(decision.job):
-                    self.are_holders_due |= engine_holders.concerns(job)
+                    self.are_engine_jobs_due |= engine_jobs.concerns(job)
                 case e.Quarantined():
                     log.warning("worker %s is quarantined: %s", decision.worker, decision.reason)
                 case e.WorkerRejected():
@@ -112,5 +112,5 @@ class Recorder:
             self.watchers.tell(peers, entry)
         if entry.job.text:
             self.streams.end(work.id)
-        self.are_holders_due |= engine_holders.concerns(entry.job)
+        self.are_engine_jobs_due |= engine_jobs.concerns(entry.job)
         self.holds.libraries.pop(work.id, None)

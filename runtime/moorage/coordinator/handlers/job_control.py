@@ -105,6 +105,8 @@ class JobControl:
         job, entry = self._find(peer, name)
         if entry:
             raise InvalidValue(f"job {name} has finished. `moorage rerun` runs it again.")
+        if job.work.traits.is_internal:
+            raise InvalidValue(f"job {name} holds the GPUs of a model, and follows its turns")
         if not job.work.traits.can_gang:
             raise InvalidValue(f"only functions and commands can be changed, not a {job.work.kind}")
         self._submitters.check_entry(peer, job)

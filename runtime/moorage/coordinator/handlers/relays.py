@@ -41,6 +41,8 @@ class Relays:
             raise InvalidValue(f"job {asked.job} does not run")
         if job.text or job.work.session:
             raise InvalidValue(f"a {job.work.kind} has no process of its own")
+        if job.work.traits.is_internal:
+            raise InvalidValue(f"job {asked.job} only holds the GPUs of a model")
         self._submitters.check_entry(peer, job)
         attempt = job.attempts[-1]
         is_away = state_of(job) == "suspended" and not (

@@ -30,8 +30,8 @@ def route_notes(route: Route) -> Iterator[str]:
     yield f"{plural(route.cached, 'prompt token')} cached there; {others}"
     plan = route.plan
     holds = f"reserves {show_bytes(plan.memory)}, of which"
-    if route.holder:
-        holds = f"has the GPUs that job {route.holder} holds, with"
+    if route.engine_job:
+        holds = f"has the GPUs that job {route.engine_job} holds, with"
     yield f"its engine computes in {plan.dtype} and {holds} {show_bytes(plan.state)} for state"
 
 

@@ -302,7 +302,10 @@ def explain_job(
         summary += f"{' ' if current.stage == 'suspended' else ': '}{info.cause}"
         reasons += suspension_text.reasons(cluster, job)
     if work.kind == "engine":
-        reasons.append("It holds the GPUs of a model that is split over them, while that is used.")
+        reasons.append(
+            "It holds the GPUs of a model that is split over them. It ends when a worker of its is "
+            "drained, or when the model is idle and others wait or `replica_idle` has passed."
+        )
     elif work.service and job.phase == "running" and not job.attempts[-1].port:
         check = f"GET {work.health} has not succeeded" if work.health else "nothing listens"
         reasons.append(f"It has no address yet, since {check} on its MOORAGE_PORT.")

@@ -110,8 +110,8 @@ def _reservation(cluster: Cluster, job: Job) -> Iterator[str]:
 
 def queue_reasons(cluster: Cluster, job: Job, ahead: list[str]) -> Iterator[str]:
     """Also fills `ahead` with the first of the jobs that are in line before this one."""
-    if (text := job.text) and text.needs_holder:
-        holder = cluster.engine_holders.get(text.engine)
+    if (text := job.text) and text.is_split:
+        holder = cluster.engine_jobs.get(text.engine)
         whose = f"job {holder.work.id}" if holder else "a job of its own"
         yield f"It waits for its engine, whose {text.serving.gpus} GPUs {whose} is to hold."
         if holder and holder.phase == "queued":
@@ -142,6 +142,9 @@ def queue_reasons(cluster: Cluster, job: Job, ahead: list[str]) -> Iterator[str]
             orders = (((-j.work.priority, reached, j.seq), j.work.id) for j in bucket.jobs.values())
             earlier += [entry for entry in orders if entry[0] < order]
             favoured |= {bucket.tenant} if reached < order[1] else set()
+    if job.work.traits.is_internal:  # Its turns wait for it.
+        jobs = cluster.state.jobs
+        earlier = [each for each in earlier if not ((t := jobs[each[1]].text) and t.is_split)]
     ahead += (job_id for _, job_id in heapq.nsmallest(_LISTED, earlier))
     if earlier:
         more = ", ..." if len(earlier) > _LISTED else ""

@@ -39,8 +39,8 @@ class _Search:
 
     def _lacks_room(self, job: Job) -> bool:
         cluster = self._cluster
-        if job.text and job.text.needs_holder:
-            holder = cluster.engine_holders.get(job.text.engine)
+        if job.text and job.text.is_split:
+            holder = cluster.engine_jobs.get(job.text.engine)
             return bool(holder and holder.phase == "queued" and self._lacks_room(holder))
         work = job.work
         if (job.text and not job.text.engine) or not (classes := capable(cluster, job)):

@@ -100,7 +100,7 @@ class Demand(NamedTuple):
 def demand(cluster: Cluster, job: Job, cls: WorkerClass) -> Demand:
     """What the job would reserve on such a worker. For a turn, that is its engine's share."""
     if text := job.text:
-        if text.needs_holder:
+        if text.is_split:
             return Demand(None, 0, 0, 0)
         plan = engine_sizing.plan_for(cluster.state.models[text.model], text.serving, cls.report)
         return Demand("share", plan.memory, text.serving.cpus, plan.host_memory)
@@ -163,7 +163,7 @@ def has_most_replicas(cluster: Cluster, job: Job, load: Load) -> bool:
 
 
 def _is_held_for(cluster: Cluster, job: Job, engine: str, load: Load) -> bool:
-    holder = cluster.engine_holders.get(engine)
+    holder = cluster.engine_jobs.get(engine)
     if not holder or holder.phase != "running" or not load.worker.takes_work:
         return False
     attempt, use = holder.attempts[-1], load.engines.get(engine)
@@ -181,7 +181,7 @@ def fits(cluster: Cluster, job: Job, load: Load, gone: Sequence[Job] = ()) -> bo
     own = reservation is not None and reservation.job is job
     is_behind_claim = load.is_claimed and not (own and job.reservations[0].event.preempts)
     if text := job.text:
-        if text.needs_holder:
+        if text.is_split:
             return _is_held_for(cluster, job, text.engine, load)
         if not any(cls is load.cls for cls in capable(cluster, job)):
             return False

@@ -10,7 +10,7 @@ from moorage.core.state.records import Job
 from moorage_protocol.model.work import Gang, Work, resident_key
 
 
-def holder_work(cluster: Cluster, turn: Job) -> Work:
+def engine_work(cluster: Cluster, turn: Job) -> Work:
     """It has the turn's id and input, for want of its own."""
     text, asked = turn.text, turn.work
     assert text
@@ -31,14 +31,14 @@ def holder_work(cluster: Cluster, turn: Job) -> Work:
     )
 
 
-def as_placed(cluster: Cluster, job: Job) -> Job:
-    """What must find room for a job to run: itself, or a holder such as it would be given."""
+def standing_in(cluster: Cluster, job: Job) -> Job:
+    """What must find room for a job to run: itself, or the gang that its engine would be given."""
     if job.text and job.text.model and job.text.serving.gpus > 1:
-        return Job(holder_work(cluster, job), job.seq, job.time, "queued")
+        return Job(engine_work(cluster, job), job.seq, job.time, "queued")
     return job
 
 
 def waiting_turns(cluster: Cluster) -> dict[str, Job]:
     """By engine, the first."""
     heads = sorted((bucket.head for bucket in cluster.queue.all()), key=lambda job: -job.rank)
-    return {job.text.engine: job for job in heads if job.text and job.text.needs_holder}
+    return {job.text.engine: job for job in heads if job.text and job.text.is_split}

@@ -49,11 +49,17 @@ def is_real_gpu(device: Device) -> bool:
     return device.gpu and not device.simulated
 
 
-def footprint_on(model: Model, serving: Serving, device: Device) -> Footprint:
-    direct = any(
-        lowering.name == f"{model.dtype}:dense" and lowering.kind == WeightLoweringKind.DIRECT
-        for lowering in device.mechanisms.weight_lowerings
+def direct_dtypes(device: Device) -> tuple[str, ...]:
+    """Weights that are stored in one of these are computed in it, and all others in f32."""
+    return tuple(
+        lowering.name.removesuffix(":dense")
+        for lowering in (device.mechanisms.weight_lowerings if is_real_gpu(device) else ())
+        if lowering.name.endswith(":dense") and lowering.kind == WeightLoweringKind.DIRECT
     )
+
+
+def footprint_on(model: Model, serving: Serving, device: Device) -> Footprint:
+    direct = model.dtype in direct_dtypes(device)
     dtype = (serving.dtype or (model.dtype if direct else "f32")) if is_real_gpu(device) else "f32"
     return next(footprint for footprint in model.footprints if footprint.dtype == dtype)
 
@@ -67,15 +73,15 @@ def plan_for(model: Model, serving: Serving, report: Report) -> Plan:
         weights = max(weights, serving.weight_budget or 0)
         host = max(host, serving.weight_host_budget or 0)
     fixed = weights + needed.scratch + CONTEXT * is_real_gpu(device) * serving.gpus
-    devices = serving.gpus * GANG_PERCENT if serving.gpus > 1 else 100
+    percent = serving.gpus * GANG_PERCENT if serving.gpus > 1 else 100
     if (state := serving.state_budget) is None:
         least, most = min(model.context, DECLARED_TOKENS), max(model.context, STATE_TOKENS)
         tokens = least if serving.memory else most
-        state = min(needed.token * tokens, (device.memory * devices // 100 - fixed) // 2)
+        state = min(needed.token * tokens, (device.memory * percent // 100 - fixed) // 2)
         state = max(state, serving.memory - fixed)
     state = max(state, needed.least_state)
     host = max(host + needed.host_scratch + serving.state_host_budget, serving.host_memory)
-    return Plan(needed.dtype, state, max(fixed + state, serving.memory) * 100 // devices, host)
+    return Plan(needed.dtype, state, max(fixed + state, serving.memory) * 100 // percent, host)
 
 
 def shortfalls(model: Model | None, serving: Serving, report: Report) -> tuple[Miss, ...]:

@@ -42,7 +42,7 @@ def refusal(cluster: Cluster, job: Job) -> Outcome | None:
     if work.wait or work.traits.runs_in_parent or (work.service and job.attempts):
         return None
     miss = None
-    if job.text and (holder := engine_gangs.as_placed(cluster, job)) is not job:
+    if job.text and (holder := engine_gangs.standing_in(cluster, job)) is not job:
         if absences.capable(cluster, job):
             return refusal(cluster, holder)
     elif work.gang:

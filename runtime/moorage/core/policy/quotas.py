@@ -96,7 +96,7 @@ def _find_saving(cluster: Cluster, tenant: str) -> Job | None:
         bucket.head for bucket in buckets if bucket.shape.engine != "" and not bucket.shape.reserved
     )
     for job in sorted(heads, key=lambda job: job.rank):
-        if job.text and job.text.needs_holder:
+        if job.text and job.text.is_split:
             continue
         if state.time - job.time < state.reserve_after_ms:
             return None
@@ -169,7 +169,7 @@ def beyond(cluster: Cluster, job: Job) -> Miss | None:
     account = cluster.state.accounts[job.work.tenant]
     if not account.limited or (job.text and not job.text.model) or job.work.traits.runs_in_parent:
         return None
-    most, job = _beside(account, 0, 0), engine_gangs.as_placed(cluster, job)
+    most, job = _beside(account, 0, 0), engine_gangs.standing_in(cluster, job)
     classes = (absences.capable if cluster.state.absent else capable)(cluster, job)
     admitted = [cls for cls in classes if most.admits(cluster, job, cls)]
     if not _are_enough(cluster.known, job, classes) or _are_enough(cluster.known, job, admitted):
@@ -187,8 +187,11 @@ def at_submission(cluster: Cluster, job: Job) -> Miss | None:
     allowance = account.allowance
     if work.traits.is_internal:  # The jobs that it is for were admitted.
         return None
-    if allowance.queued is not None and account.waiting > allowance.queued:
-        return Miss("quota of queued jobs", str(account.waiting), str(allowance.queued))
+    if allowance.queued is not None:
+        engines = (each for each in cluster.engine_jobs.values() if each.phase == "queued")
+        waiting = account.waiting - sum(each.work.tenant == work.tenant for each in engines)
+        if waiting > allowance.queued:
+            return Miss("quota of queued jobs", str(waiting), str(allowance.queued))
     if allowance.priority is not None and work.priority > allowance.priority and not work.session:
         return Miss("quota of priority", str(work.priority), str(allowance.priority))
     return beyond(cluster, job) if account.limited and not work.wait else None

@@ -56,7 +56,7 @@ class Cluster:
         self.leaving = -1, Counter[str]()
         """The policy's cache of what tenants are giving up, after one event."""
         self.to_review: dict[str, None] = {}
-        self.engine_holders: dict[str, Job] = {}
+        self.engine_jobs: dict[str, Job] = {}
         """By engine: the unfinished job that holds its GPUs, if those are several."""
         self.backoffs: list[tuple[int, str]] = []
         self.ended: tuple[AttemptsSucceeded, list[Job]] | None = None
@@ -100,7 +100,7 @@ class Cluster:
         if job.waiting_for:
             self.dependents.add(job)
         if job.work.kind == "engine":
-            self.engine_holders[job.work.code] = job
+            self.engine_jobs[job.work.code] = job
 
     def _restore(self, job: Job) -> None:
         """Index a job of a snapshot, whose accounts already count it."""

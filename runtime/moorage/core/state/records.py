@@ -147,7 +147,7 @@ class ChatState(Struct, omit_defaults=True, gc=False):
     passed_over: tuple[tuple[str, str], ...] = ()
 
     @property
-    def needs_holder(self) -> bool:
+    def is_split(self) -> bool:
         """It is a turn for an engine on several GPUs, which another job holds."""
         return self.serving.gpus > 1 and bool(self.engine)
 

@@ -54,11 +54,16 @@ def _why_not_native(error: TextError) -> str:
 
 def _check_size(pin: Pin, order: Reading) -> None:
     """Raises `Unsupported` if it is better split over several GPUs by an outside engine."""
-    serving, (one, several) = order.serving, order.gang_between
-    if several > one and not (serving.engine or serving.native_options):
+    serving, room = order.serving, order.room
+    if room and room.several > room.one and not (serving.engine or serving.native_options):
         model = _model(pin, serving)
-        [needed] = [f for f in model.footprints if f.dtype == (serving.dtype or model.dtype)]
-        if one < (size := needed.weights + needed.scratch + needed.least_state) <= several:
+        dtype = serving.dtype or (model.dtype if model.dtype in room.direct else "f32")
+        [needed] = [each for each in model.footprints if each.dtype == dtype]
+        if (
+            room.one
+            < (size := needed.weights + needed.scratch + needed.least_state)
+            <= room.several
+        ):
             raise Unsupported(f"it takes {show_bytes(size)}, which is more than one GPU has.")
 
 

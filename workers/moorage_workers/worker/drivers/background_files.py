@@ -25,11 +25,13 @@ class BackgroundFiles:
     def __init__(self, worker: WorkerContext) -> None:
         self._worker = worker
         self._results = PayloadFiles(worker.files.folder, patient=True)
-        self._threads = ThreadPoolExecutor(_THREADS, "moorage-files")
+        self._readers = ThreadPoolExecutor(_THREADS, "moorage-inputs")
+        self._writers = ThreadPoolExecutor(_THREADS, "moorage-results")
+        """On a full disk, all of these may wait."""
         self._publishing: dict[Future[Ref], tuple[int, Ending]] = {}
 
-    def _start(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
-        future = self._threads.submit(work, *arguments)
+    def _start(self, threads: ThreadPoolExecutor, work: Callable[..., T], *given: Any) -> Future[T]:
+        future = threads.submit(work, *given)
         future.add_done_callback(lambda _: self._worker.children.poller.wake())
         return future
 
@@ -42,16 +44,18 @@ class BackgroundFiles:
     def is_being_checked(self, attempt: LocalAttempt) -> bool:
         """The first call begins that, if its input is a file."""
         if attempt.dispatch.data is None and not attempt.checked:
-            attempt.checked = self._start(self._is_whole, attempt.dispatch.work.input)
+            attempt.checked = self._start(
+                self._readers, self._is_whole, attempt.dispatch.work.input
+            )
         return bool(attempt.checked and not attempt.checked.done())
 
     def publish(self, ticket: int, ending: Ending, sandbox: Sandbox, draft: str) -> None:
         """The device is free at once. The ending is reported when its result is on disk."""
         self._worker.link.machine.ended(ticket)
         if buffer := sandbox.buffers.get(draft):  # Its sandbox may be closed meanwhile.
-            future = self._start(self._store, os.dup(buffer.fileno()))
+            future = self._start(self._writers, self._store, os.dup(buffer.fileno()))
         else:
-            future = self._start(files.publish, sandbox, self._worker.files, draft)
+            future = self._start(self._writers, files.publish, sandbox, self._worker.files, draft)
         self._publishing[future] = ticket, ending
 
     def _store(self, buffer: int) -> Ref:
@@ -69,7 +73,11 @@ class BackgroundFiles:
                 ending = replace(ending, payload=future.result())
             except (OSError, PayloadError) as error:
                 detail = f"its result could not be stored: {getattr(error, 'strerror', error)}"
-                ending = Ending("crashed", ending.micros, detail=detail[:256])
+                ending = Ending(
+                    "crashed" if self._results.patient else "lost",
+                    ending.micros,
+                    detail=detail[:256],
+                )
             self._worker.link.ended(ticket, ending)
 
     @property

@@ -29,10 +29,10 @@ def _is_for(runner: EngineProcess, dispatch: Dispatch) -> bool:
 
 class ChatDriver(Driver):
     def __init__(
-        self, worker: WorkerContext, pool: RunnerPool, holders: Mapping[str, LocalAttempt]
+        self, worker: WorkerContext, pool: RunnerPool, engine_jobs: Mapping[str, LocalAttempt]
     ) -> None:
-        """`holders` are the attempts that hold the GPUs of split engines, by job."""
-        self._worker, self._pool, self._holders = worker, pool, holders
+        """`engine_jobs` are the attempts that hold the GPUs of split engines, by job."""
+        self._worker, self._pool, self._engine_jobs = worker, pool, engine_jobs
         self._readers: list[EngineProcess] = []
         self._waiting: dict[int, LocalAttempt] = {}
 
@@ -100,11 +100,11 @@ class ChatDriver(Driver):
         return now + _LOOK_SECONDS if self._waiting else math.inf
 
     def _has_lost_gpus(self, dispatch: Dispatch) -> bool:
-        if not (isinstance(order := dispatch.text, Generating) and order.route.holder):
+        if not (isinstance(order := dispatch.text, Generating) and order.route.engine_job):
             return False
-        if holder := self._holders.get(order.route.holder):
-            holder.used_at = time.monotonic()
-        return not holder or bool(holder.stopping)
+        if held := self._engine_jobs.get(order.route.engine_job):
+            held.used_at = time.monotonic()
+        return not held or bool(held.stopping)
 
     def _find(self, dispatch: Dispatch) -> EngineProcess | None:
         usable = (runner for runner in self.runners if not (runner.ending or runner.is_spoilt))
@@ -116,15 +116,15 @@ class ChatDriver(Driver):
         spoilt = (runner for runner in self.runners if runner.is_spoilt)
         if any(each.resident.tenant in (dispatch.work.tenant, ALL_TENANTS) for each in spoilt):
             return None
-        holder = self._holders[order.route.holder] if order and order.route.holder else None
+        held = (
+            self._engine_jobs[order.route.engine_job] if order and order.route.engine_job else None
+        )
         if order:
             self._free_host(order.route.plan.host_memory)
-            if not self._pool.make_room(
-                self._pool.available if holder else order.route.plan.memory
-            ):
+            if not self._pool.make_room(self._pool.available if held else order.route.plan.memory):
                 return None
         group = self._pool.engines if order else self._readers
-        group.append(EngineProcess(self._worker, dispatch, order, group.remove, holder))
+        group.append(EngineProcess(self._worker, dispatch, order, group.remove, held))
         return group[-1]
 
     def _free_host(self, wanted: int) -> None:

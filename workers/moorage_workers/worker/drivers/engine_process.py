@@ -36,9 +36,12 @@ class EngineProcess:
         dispatch: m.Dispatch,
         order: m.Generating | None,
         on_exit: Callable[["EngineProcess"], None],
-        holder: LocalAttempt | None = None,
+        held: LocalAttempt | None = None,
     ) -> None:
-        """With an `order` it is that order's engine, and otherwise a reader. Raises OSError."""
+        """With an `order` it is that order's engine, and otherwise a reader. Raises OSError.
+
+        `held` has the GPUs of an engine that is split over several.
+        """
         self._worker, self._on_exit = worker, on_exit
         tenant = ALL_TENANTS if order and order.is_shared else dispatch.work.tenant
         self.is_guest, self.tenants = dispatch.is_guest, {dispatch.work.tenant}
@@ -47,9 +50,9 @@ class EngineProcess:
         """It may hold what was erased, so it takes no new turn."""
         self.engine = order.route.engine if order else ""
         self.is_extra = bool(order and order.route.is_extra)
-        self.holder = order.route.holder if order else ""
-        self.is_kept = bool(order and order.serving.min_replicas)
-        self._hands_back = False
+        self.engine_job = order.route.engine_job if order else ""
+        self.is_kept = False
+        """A turn has asked for it to stay loaded."""
         self.host_memory = order.route.plan.host_memory if order else 0
         name, size = (order.pin.name, order.route.plan.memory) if order else ("", 0)
         self.resident = Resident(tenant, resident_key(name), size)
@@ -77,15 +80,15 @@ class EngineProcess:
         terms = ProcessTerms(tenant, order is not None, cpus=order.serving.cpus if order else 0)
         env = worker.environment(None, terms)
         gpus = [worker.gpu] if order and worker.gpu else []
-        if holder and (rank := holder.dispatch.rank):
-            env, gpus = part_of(holder.dispatch, worker.gpu, 0, env).env, [*filter(None, rank.gpus)]
+        if held and (rank := held.dispatch.rank):
+            env, gpus = part_of(held.dispatch, worker.gpu, 0, env).env, [*filter(None, rank.gpus)]
         with channel.theirs, contextlib.ExitStack() as undo:
             undo.callback(channel.close)
             sandbox = worker.sandboxes.open(tenant, dispatch.is_guest, gpus, with_cache=bool(order))
-            self._process = JobProcess(worker.processes, sandbox, lambda: None)
-            undo.callback(self._process.close)
+            self.process = JobProcess(worker.processes, sandbox, lambda: held)
+            undo.callback(self.process.close)
             folders, descriptors = worker.children.folders, [channel.theirs.fileno()]
-            self.child = self._process.start(
+            self.child = self.process.start(
                 argv, env, folders, self._output, self._exited, descriptors
             )
             undo.pop_all()
@@ -105,10 +108,12 @@ class EngineProcess:
 
     def give(self, attempt: LocalAttempt) -> None:
         if not self.attempts:
-            self._process.sandbox.digests.clear()
-        self._process.sandbox.give(attempt.dispatch.files)
+            self.process.sandbox.digests.clear()
+        self.process.sandbox.give(attempt.dispatch.files)
         self.attempts[attempt.dispatch.ticket] = attempt
         self.tenants.add(attempt.dispatch.work.tenant)
+        if isinstance(order := attempt.dispatch.text, m.Generating):
+            self.is_kept |= bool(order.serving.min_replicas or order.serving.adds_replica)
         if self._ready:
             self._start(attempt)
 
@@ -130,11 +135,6 @@ class EngineProcess:
         """Gently, an engine first writes out the rest of its prompt cache."""
         self._withdraw()
         self.child.stop(gently)
-
-    def hand_back(self) -> None:
-        """End it. Its turns go on in its successor, which costs them no attempt."""
-        self._hands_back = True
-        self.end(gently=False)
 
     def advance(self, now: float) -> None:
         if self.is_spoilt and (self._is_shared or not self.attempts):
@@ -222,8 +222,8 @@ class EngineProcess:
         self._read()
         self._withdraw()
         self._channel.close()
-        self._process.close()
-        if self._hands_back or (self.is_spoilt and self._is_shared):
+        self.process.close()
+        if self.is_spoilt and self._is_shared:  # They go on from their tokens, in its successor.
             for ticket in list(self.attempts):
                 self._end(ticket, RETURNED)
         child, words = self.child, self._last_words.decode(errors="replace").strip()

@@ -14,6 +14,8 @@ class HolderDriver(Driver):
 
     def start(self, attempt: LocalAttempt) -> bool:
         attempt.started = time.monotonic()
+        if attempt.dispatch.work.kind == "engine":  # It is told to take nearly all.
+            return self._pool.make_room(self._pool.available)
         return self._pool.prepare_for(attempt)
 
     def stop(self, attempt: LocalAttempt, why: Reason) -> None:

@@ -13,7 +13,7 @@ from moorage_workers.worker.drivers.session import SessionDriver
 
 def drivers_of(worker: WorkerContext, pool: RunnerPool) -> dict[str, Driver]:
     sessions, gangs = SessionDriver(worker, pool), EngineGangDriver(worker, pool)
-    chats = ChatDriver(worker, pool, gangs.holders)
+    chats = ChatDriver(worker, pool, gangs.attempts)
     return {
         "function": FunctionDriver(worker, pool),
         "command": CommandDriver(worker, pool),

@@ -224,7 +224,7 @@ class Runner:
                 attempt.action,
                 work.terms,
                 dispatch.restore if attempt.action == "open" else None,
-                self._send_input(attempt) if attempt.checked else 0,
+                self._send_input(attempt),
                 dispatch.restarts,
                 work.retry_on,
                 *terms,
@@ -235,8 +235,7 @@ class Runner:
 
     def _send_input(self, attempt: LocalAttempt) -> int:
         """The inode of its file, if that is whole. Otherwise its runner will ask for it."""
-        assert attempt.checked
-        if attempt.checked.done() and attempt.checked.result():
+        if attempt.checked and attempt.checked.done() and attempt.checked.result():
             with contextlib.suppress(OSError):
                 file = self._worker.files.open_file(attempt.dispatch.work.input)
                 inode = os.fstat(file.fileno()).st_ino

@@ -25,6 +25,8 @@ class Limit(NamedTuple):
 def memory_limits(worker: WorkerContext, dispatch: Dispatch, resident: int) -> tuple[Limit, Limit]:
     """On the host, and on the device. Without a real GPU, `memory` is the host's too."""
     work, plan = dispatch.work, worker.plan
+    if work.traits.is_internal:  # Its amounts are Moorage's estimates.
+        return Limit(), Limit()
     is_capped = dispatch.hold != "host" and (plan.memory_limit or (plan.gpu and plan.parts > 1))
     memory = work.memory or (worker.device.memory if is_capped else 0)
     resident = resident if work.memory or not plan.gpu else 0

@@ -11,5 +11,5 @@ class EngineKind(JobKind):
     def attempt_ended(self, cluster: Cluster, cause: int, job: Job, ending: Ending) -> Decisions:
         """It is not tried again. If turns still wait, another takes its place."""
         outcome = Outcome("succeeded" if ending.status == "succeeded" else "failed", ending)
-        is_stopped = job.cancelling or ending.status in ("stopped", "returned")
-        return finish(cluster, cause, job.work.id, CANCELLED if is_stopped else outcome)
+        is_unwanted = job.cancelling or ending.status == "returned"
+        return finish(cluster, cause, job.work.id, CANCELLED if is_unwanted else outcome)

@@ -148,13 +148,15 @@ def _to_engine(
 
 
 def _to_gang(cluster: Cluster, cause: int, job: Job, text: ChatState) -> Placed | None:
-    if not (holder := cluster.engine_holders.get(text.engine)) or holder.phase != "running":
+    if not (holder := cluster.engine_jobs.get(text.engine)) or holder.phase != "running":
         return None
     load = cluster.fleet.loads.get(holder.attempts[-1].placed.workers[0])
     if not (load and fits(cluster, job, load)):
         return None
     route = _route(cluster.state.models[text.model], text, load, [])
-    route = replace(route, plan=replace(route.plan, memory=0, host_memory=0), holder=holder.work.id)
+    route = replace(
+        route, plan=replace(route.plan, memory=0, host_memory=0), engine_job=holder.work.id
+    )
     where, number = (load.name,), job.counted + 1
     return Placed(cause, job.work.id, number, where, load.cls.digest, "engine", "cost", route=route)
 
@@ -179,7 +181,7 @@ def _to_reader(cluster: Cluster, cause: int, job: Job) -> Placed | None:
 def choose(cluster: Cluster, cause: int, job: Job, left: Headroom = UNLIMITED) -> Placed | None:
     """If the job can be placed now."""
     assert job.text
-    if job.text.needs_holder:
+    if job.text.is_split:
         return _to_gang(cluster, cause, job, job.text)
     if job.text.engine:
         return _to_engine(cluster, cause, job, job.text, left)

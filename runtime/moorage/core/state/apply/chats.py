@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from moorage.core.state.cluster import Cluster
 from moorage.core.state.records import ChatState, Inconsistent, Job
+from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.model import events as e
 from moorage_protocol.model.inference import ALL_TENANTS, Serving
 from moorage_protocol.record import Record, digest_of
@@ -14,13 +15,15 @@ class _EngineKey(Record, frozen=True):
     model: str
     serving: Serving
     is_guest: bool = False
+    needs: Needs | None = None
+    """Of a split engine, whose one gang must suit all of its turns."""
 
 
-def _key(job: Job, text: ChatState, outside: str = "") -> str:
+def _key(job: Job, text: ChatState, outside: str = "", needs: Needs | None = None) -> str:
     serving = replace(text.serving, prompt_cache=True, engine=outside)
     serving = replace(serving, min_replicas=None, max_replicas=0, adds_replica=False)
     tenant = ALL_TENANTS if text.is_shared else job.work.tenant
-    return digest_of(_EngineKey(tenant, text.model, serving, text.is_guest))
+    return digest_of(_EngineKey(tenant, text.model, serving, text.is_guest, needs))
 
 
 def begin(cluster: Cluster, job: Job) -> None:
@@ -53,9 +56,11 @@ def on_read(cluster: Cluster, event: e.InputRead) -> None:
 
 
 def on_negotiated(cluster: Cluster, job: Job, event: e.Negotiated) -> None:
-    if (text := job.text) and (outside := cluster.state.needs[event.needs].engine):
+    if (text := job.text) and (outside := (needs := cluster.state.needs[event.needs]).engine):
         text.passed_over, text.serving = event.passed_over, replace(text.serving, gpus=outside.gpus)
-        text.engine = text.engine and _key(job, text, outside.name)
+        of_workers = replace(needs, engine=None, output_observation=False)
+        key = _key(job, text, outside.name, of_workers if outside.gpus > 1 else None)
+        text.engine = text.engine and key
 
 
 def on_engine(cluster: Cluster, event: e.EngineReported | e.EngineEnded) -> None:

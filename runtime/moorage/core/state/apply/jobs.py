@@ -93,8 +93,8 @@ def on_placed(cluster: Cluster, event: e.Placed) -> None:
         load.worker.routed = state.seq
     for name in event.workers[1:]:
         fleet.hold(fleet.loads[name], job, attempt)
-        if job.work.kind == "engine":  # Its turns can start.
-            cluster.queue.wake(job.work.tenant)
+    if job.work.kind == "engine":  # Its turns can start.
+        cluster.queue.wake(job.work.tenant)
 
 
 def on_listening(cluster: Cluster, event: e.ServiceStarted) -> None:
@@ -219,7 +219,7 @@ def on_finished(cluster: Cluster, event: e.JobFinished) -> None:
     if job.work.member:
         cluster.gates.note(job)
     if job.work.kind == "engine":
-        del cluster.engine_holders[job.work.code]
+        del cluster.engine_jobs[job.work.code]
     if job.session:
         job.session.history = []
     if job.text and job.text.prompt:  # The index of finished jobs has no use for the blocks.

@@ -73,7 +73,7 @@ template <class Mass> INLINE int spend(double& left, int begin, int end, Mass ma
 INLINE void draw(const float* logits, int width, float peak, float temperature, float top_p,
                  float uniform, float min_p, int* out) {
   __shared__ float masses[SCANNERS];
-  float coldness = 1 / temperature;
+  float coldness = fminf(1 / temperature, -LOWEST);
   auto weight = [&](float logit) { return __expf((logit - peak) * coldness); };
 
   // Weights are ordered as their 30 bits are, so the least one kept is found three bits a pass.
