@@ -237,6 +237,9 @@ class Caller:
         try:
             if launching and launching.inode in self._inputs:
                 parts = payload_store.split(self._inputs.pop(launching.inode))
+            elif launching and launching.action == "run" and data is None:
+                self.files.check(ref, mapped := self.files.map(ref))
+                parts = payload_store.split(mapped)
             else:
                 parts = self.files.load(ref, data)
             if launching:

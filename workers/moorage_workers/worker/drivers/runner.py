@@ -50,7 +50,8 @@ _FALSE_STARTS = 3
 _LONG_LINE = 5
 _TINY_US = 200
 """Waking for each result of jobs that take fewer microseconds would cost more than they do."""
-_GATHER_SECONDS = 0.012
+_GATHER_SECONDS = 0.002
+"""A runner's socket holds only some 270 results, and then the runner waits."""
 _MOST_DIGESTS = 1000
 _FORGED = "its report names a file that it did not write"
 
