@@ -113,10 +113,10 @@ class Bucket(SizeRankIndex):
         return self.first(report.device.memory, report.cpus, report.host_memory)
 
 
-class BucketPool(Bucket):
+class MergedBucket(Bucket):
     """Jobs of many shapes that the same classes of workers can take.
 
-    Searches visit every bucket, so beyond a few buckets a tenant's further shapes share pools.
+    Searches visit every bucket, so beyond a few buckets a tenant's further shapes are merged.
     """
 
     __slots__ = ("_amounts",)
@@ -153,7 +153,7 @@ class Queue:
         self._priorities: dict[int, int] = {}
         self._highest: list[int] = []
         """A heap of those, negated. One that no job has stays until it comes to the top."""
-        self._pooled: dict[str, dict[int, Job]] = {}
+        self._merged: dict[str, dict[int, Job]] = {}
         """By their needs."""
         self.top = 0
         """The highest priority."""
@@ -174,27 +174,27 @@ class Queue:
         """Add a job that has just become queued."""
         buckets = self.tenants.get(job.work.tenant, ())
         is_crowded = len(buckets) >= self._state.parameters.most_buckets
-        job.pooled = is_crowded and not (job.text or job.avoid or Shape.of(job) in buckets)
+        job.is_merged = is_crowded and not (job.text or job.avoid or Shape.of(job) in buckets)
         self.add(job)
 
-    def _pool_for(self, job: Job, shape: Shape) -> Bucket:
+    def _merged_for(self, job: Job, shape: Shape) -> Bucket:
         state, work = self._state, job.work
         granted = sorted(
             report for report, misses in state.verdicts[work.needs].items() if not misses
         )
         alike = f"{state.needs[work.needs].gpu} {' '.join(granted)}"
         shape = Shape(alike, shape.shares, min(shape.cpus, 1), 0, gang=shape.gang)
-        if (pool := (buckets := self.tenants[work.tenant]).get(shape)) is None:
-            pool = buckets[shape] = BucketPool(shape, work.tenant)
-            pool.verdicts = dict.fromkeys(granted, ())
+        if (merged := (buckets := self.tenants[work.tenant]).get(shape)) is None:
+            merged = buckets[shape] = MergedBucket(shape, work.tenant)
+            merged.verdicts = dict.fromkeys(granted, ())
             self.special += 1
-        self._pooled.setdefault(work.needs, {})[job.seq] = job
-        return pool
+        self._merged.setdefault(work.needs, {})[job.seq] = job
+        return merged
 
     def regroup(self, needs: str | None = None) -> None:
         """After the verdicts on these needs, or on any, have changed."""
         self._emptied = None
-        groups = self._pooled.values() if needs is None else [self._pooled.get(needs, {})]
+        groups = self._merged.values() if needs is None else [self._merged.get(needs, {})]
         for job in [job for group in groups for job in group.values()]:
             self.remove(job)
             self.add(job)
@@ -207,8 +207,8 @@ class Queue:
         if (buckets := self.tenants.get(tenant)) is None:
             buckets = self.tenants[tenant] = {}
         bucket = (
-            self._pool_for(job, shape)
-            if job.pooled and not job.reservations
+            self._merged_for(job, shape)
+            if job.is_merged and not job.reservations
             else buckets.get(shape)
         )
         if bucket is None:
@@ -241,10 +241,10 @@ class Queue:
     def remove(self, job: Job) -> None:
         bucket, priority = self.buckets.pop(job.seq), job.work.priority
         bucket.leave(job)
-        if type(bucket) is BucketPool:
-            del self._pooled[job.work.needs][job.seq]
-            if not self._pooled[job.work.needs]:
-                del self._pooled[job.work.needs]
+        if type(bucket) is MergedBucket:
+            del self._merged[job.work.needs][job.seq]
+            if not self._merged[job.work.needs]:
+                del self._merged[job.work.needs]
         self._priorities[priority] -= 1
         if priority == self.top:
             highest = self._highest

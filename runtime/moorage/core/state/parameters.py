@@ -18,7 +18,7 @@ class Parameters:
     """After so many faults in a row on a worker, retries go elsewhere."""
     most_crashes: float = 5
     most_buckets: float = 32
-    """A tenant's further shapes of job share pools."""
+    """A tenant's further shapes of job are merged."""
     absent_kept: int = 10_000
     keeps_name: tuple[WorkerPhase, ...] = ("present", "rejoining", "leaving")
     """A restart of the coordinator must not let a replaced process oust its successor."""

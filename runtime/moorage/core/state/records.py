@@ -172,7 +172,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     preempted: int = 0
     to_review: bool = False
     """It may have to be refused, since workers were starting or have been retired."""
-    pooled: bool = False
+    is_merged: bool = False
     """It queues together with jobs that need other amounts."""
     range_end: int = 0
     """If it was submitted in a range: the number after that range's last."""

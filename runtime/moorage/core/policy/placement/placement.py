@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from moorage.core.policy.placement import preemption, queue_order, ranges, reservations, search
 from moorage.core.policy.placement.queue_order import Levels
 from moorage.core.policy.placement.short_jobs import AHEAD_US, LINE
-from moorage.core.state.buckets import BucketPool
+from moorage.core.state.buckets import MergedBucket
 from moorage.core.state.cluster import Cluster
 from moorage.core.state.tenant_usage import LEAST_COST_US
 from moorage.core.state.worker_index import Load
@@ -48,7 +48,7 @@ def _first(cluster: Cluster, cause: int, levels: Levels) -> e.Placed | None:
         loads = sorted(freed, key=_modesty)
         found = [search.for_worker(cluster, cause, load, levels) for load in loads]
     for bucket, job in buckets.items():  # These have looked at all workers, so come first.
-        only = job if bucket.plain or type(bucket) is BucketPool else None
+        only = job if bucket.plain or type(bucket) is MergedBucket else None
         found.insert(0, search.for_bucket(cluster, cause, bucket, only))
         if bucket.shape.reserved < 0:
             own = (fleet.loads[name] for name in bucket.head.reserved_workers)

@@ -14,11 +14,11 @@ from moorage.core.policy.eligibility import (
     holding,
     host_fits,
 )
-from moorage.core.policy.placement import pools, short_jobs, turn_routing
+from moorage.core.policy.placement import merged_buckets, short_jobs, turn_routing
 from moorage.core.policy.placement.queue_order import Levels, heads, order_of
 from moorage.core.policy.placement.short_jobs import AHEAD_US
 from moorage.core.policy.quotas import UNLIMITED, Headroom
-from moorage.core.state.buckets import Bucket, BucketPool, Shape
+from moorage.core.state.buckets import Bucket, MergedBucket, Shape
 from moorage.core.state.cluster import Cluster
 from moorage.core.state.records import Job
 from moorage.core.state.tenant_usage import WHOLE, level
@@ -98,8 +98,8 @@ def for_bucket(
     if bucket.plain and shape.shares and not limited:
         return _plain_share(cluster, cause, bucket, job)
     left = quotas.headroom_of(cluster, job or bucket.head) if limited else UNLIMITED
-    if type(bucket) is BucketPool:
-        shape = Shape.of(job := job or pools.first_anywhere(cluster, bucket, left) or bucket.head)
+    if type(bucket) is MergedBucket:
+        shape = Shape.of(job := job or merged_buckets.first_anywhere(cluster, bucket, left) or bucket.head)
     job = job or bucket.head
     if shape.engine is not None:
         return turn_routing.choose(cluster, cause, job, left)
@@ -149,8 +149,8 @@ def _special(
     cluster: Cluster, cause: int, bucket: Bucket, load: Load, left: Headroom
 ) -> Job | None:
     """The first job of a bucket that can start, now that this worker has come free."""
-    if type(bucket) is BucketPool:
-        return pools.first_on(cluster, bucket, load, left)
+    if type(bucket) is MergedBucket:
+        return merged_buckets.first_on(cluster, bucket, load, left)
     shape, job, (room, idle) = bucket.shape, bucket.head, load.space()
     left = quotas.headroom_of(cluster, job) if job.reservations else left
     if shape.engine is not None:
