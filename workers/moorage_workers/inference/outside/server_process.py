@@ -25,7 +25,8 @@ _SOCKET = "engine.sock"
 _DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 _OFFLINE = dict.fromkeys(
     ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK", "VLLM_NO_USAGE_STATS"), "1"
-) | {"VLLM_HOST_IP": "127.0.0.1"}
+) | {"VLLM_HOST_IP": "127.0.0.1", "USE_HUB_KERNELS": "0"}
+"""On a GPU, transformers would otherwise fail for want of kernels that it downloads."""
 _WITHHELD = "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"
 _LAST_BYTES = 2000
 
