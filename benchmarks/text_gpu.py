@@ -106,10 +106,10 @@ def ours(client: moorage.Client, cases: dict[str, Case], layers: int) -> dict[st
             raise SystemExit("the prompt cache was not used as intended")
         pairs.append((a * 1e3, b * 1e3))
     found["prefill"], found["cached"] = map(list, zip(*pairs[1:], strict=True))
-    found["users"], found["schema"] = over_http(client, single.model, USERS, REPLY)
     found["packed"] = in_units(single, rounds(single, quantize="affine4g64"))
     short = Case(single.model, single.prompts, 8, ROUNDS, single.answers)
     found["windowed"] = [8 * layers / each / 1e9 for each in rounds(short, weights="windowed")]
+    found["users"], found["schema"] = over_http(client, single.model, USERS, REPLY)
     return found
 
 
