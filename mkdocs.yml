@@ -73,6 +73,7 @@ nav:
       - operating/security.md
       - operating/tenants.md
       - operating/deploying.md
+      - operating/autoscaling.md
       - operating/monitoring.md
       - operating/outages.md
       - operating/failover.md

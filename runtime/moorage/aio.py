@@ -32,7 +32,7 @@ from moorage.client.sessions import session as blocking_session
 from moorage.client.sessions.base import Handle
 from moorage_protocol.chats import Embeddings, Reply
 from moorage_protocol.codec import Pointer
-from moorage_protocol.model.views import Explanation, JobInfo, TenantInfo, WorkerInfo
+from moorage_protocol.model.views import Explanation, JobInfo, PoolInfo, TenantInfo, WorkerInfo
 from moorage_protocol.nvrtc.results import Scan
 from moorage_protocol.wire.messages import Erasure
 
@@ -346,6 +346,9 @@ class Client:
 
     async def workers(self) -> list[WorkerInfo]:
         return await _in_thread(self.blocking.workers)
+
+    async def pools(self) -> list[PoolInfo]:
+        return await _in_thread(self.blocking.pools)
 
     async def tenants(self) -> list[TenantInfo]:
         return await _in_thread(self.blocking.tenants)

@@ -25,6 +25,7 @@ from moorage_protocol.host.daemon_config import (
     CoordinatorConfig,
 )
 from moorage_protocol.host.engine_settings import EngineSettings, read_engines
+from moorage_protocol.host.pool_settings import PoolSettings, read_pools
 from moorage_protocol.host.state_dir import Home
 from moorage_protocol.limits import ENVIRONMENTS, JOBS, MIB, OUTPUT, PROCESSES, PROMPT_CACHE
 from moorage_protocol.model.tenants import MOST_WEIGHT, OTHERS, RESERVE_AFTER_SECONDS, Allowance
@@ -231,6 +232,8 @@ _READERS: dict[str, Callable[[Any, str], object]] = {
     "max_jobs": _within(1, (1 << 32) - 1),
     "segment_events": _within(10, (1 << 32) - 1),
     "tenants": read_tenants,
+    "pools": read_pools,
+    "node": read_name,
     "workers": read_count,
     "simulate": read_gpus,
     "cpu": read_flag,
@@ -267,6 +270,8 @@ class Settings:
     max_jobs: int = JOBS
     segment_events: int = SEGMENT_EVENTS
     tenants: tuple[tuple[str, Allowance], ...] = ()
+    pools: tuple[PoolSettings, ...] = ()
+    node: str = ""
     sign_every: float = SIGN_EVERY_SECONDS
     signing_key: str = ""
     web: tuple[Path, Mapping[str, object]] | None = None
@@ -304,6 +309,7 @@ class Settings:
             *(self.lease, self.retention, expect, self.reserve_after, self.tenants),
             sign_every=self.sign_every,
             signing_key=self.signing_key and os.path.abspath(self.signing_key),
+            pools=self.pools,
             max_jobs=self.max_jobs,
             segment_events=self.segment_events,
             not_given=tuple(sorted({"lease", "retention"} - self.given)),
@@ -376,6 +382,8 @@ def _from_file(named: str | os.PathLike[str] | None) -> dict[str, Any]:
     values = _read(given, lambda key: f"{key} in {path}")
     for key in values.keys() & {"dir", "signing_key", "key", "shared", "scratch"}:
         values[key] = str(path.parent / values[key])
+    if "pools" in values:
+        values["pools"] = tuple(each.beside(path.parent) for each in values["pools"])
     if "web" in values:
         values["web"] = path, values["web"]
     return values | {"file": str(path)}

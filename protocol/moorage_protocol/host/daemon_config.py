@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from moorage_protocol.errors import Error
 from moorage_protocol.host.engine_settings import EngineSettings
+from moorage_protocol.host.pool_settings import PoolSettings
 from moorage_protocol.limits import ENVIRONMENTS, JOBS, OUTPUT, PROCESSES, PROMPT_CACHE
 from moorage_protocol.model.tenants import RESERVE_AFTER_SECONDS, Allowance
 from moorage_protocol.record import Pairs, Record
@@ -47,6 +48,7 @@ class CoordinatorConfig(Record, frozen=True):
     failover_after: float = FAILOVER_AFTER_SECONDS
     max_jobs: int = JOBS
     segment_events: int = SEGMENT_EVENTS
+    pools: tuple[PoolSettings, ...] = ()
     not_given: tuple[str, ...] = ()
     """The settings that are only defaults here. The log may remember better ones."""
 
@@ -96,6 +98,7 @@ class WorkerPlan(DaemonArgs, frozen=True):
     engines: tuple[EngineSettings, ...] = ()
     engine_patience: float = ENGINE_PATIENCE_SECONDS
     replica_idle: float = REPLICA_IDLE_SECONDS
+    node: str = ""
     on_host: int = 1
     """How many workers share the host's CPUs, memory and scratch."""
 

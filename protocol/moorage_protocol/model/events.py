@@ -14,6 +14,7 @@ from moorage_protocol.capabilities.rules import Miss
 from moorage_protocol.capabilities.worker_report import Report
 from moorage_protocol.model.inference import Blocks, Model, Prompt, Route
 from moorage_protocol.model.keys import Key
+from moorage_protocol.model.pools import Pool
 from moorage_protocol.model.tenants import Allowance
 from moorage_protocol.model.work import (
     Ending,
@@ -64,6 +65,8 @@ class Offer(Record, frozen=True):
     """The whole device's memory, if the worker is limited to a part of it."""
     key: Name = ""
     """The name of the key that it came with, over TCP. The coordinator fills this in."""
+    node: Name = ""
+    """The pool's node that it says it is part of."""
 
 
 Routing = Literal["cost", "round_robin", "least_loaded", "longest_prefix"]
@@ -98,6 +101,27 @@ class AllowanceSet(Fact, frozen=True):
     allowance: Allowance | None
     by: str
     """A user, or "" for the coordinator's settings."""
+
+
+class PoolsSet(Fact, frozen=True):
+    pools: tuple[Pool, ...]
+
+
+class PoolsReviewed(Fact, frozen=True):
+    """It is time to order nodes, or to give some back."""
+
+
+class NodeFailed(Fact, frozen=True):
+    """Its provider could not start it, or no longer has it."""
+
+    node: str
+    problem: str
+
+
+class NodeEnded(Fact, frozen=True):
+    """Its provider has taken it back."""
+
+    node: str
 
 
 class KeyAdded(Fact, frozen=True):
@@ -567,6 +591,29 @@ class Unreserved(Decision, frozen=True):
     job: str
 
 
+class NodeOrdered(Decision, frozen=True):
+    node: str
+    job: str = ""
+    """The first that it is for. Without one, it is for its pool's minimum."""
+
+
+class NodeDrained(Decision, frozen=True):
+    """Its workers take no new work, and it is released once they hold none."""
+
+    node: str
+    why: str
+
+
+class NodeReleased(Decision, frozen=True):
+    node: str
+
+
+class PoolBackedOff(Decision, frozen=True):
+    pool: str
+    until: int
+    problem: str
+
+
 class Quarantined(Decision, frozen=True):
     worker: str
     reason: str
@@ -625,7 +672,7 @@ class ResumeOrdered(Decision, frozen=True):
     """It has been passed over for long, so it now runs for at least this time."""
 
 
-ParkReason = Literal["room", "drain", "asked"]
+ParkReason = Literal["room", "drain", "asked", "idle_node"]
 
 
 class ParkOrdered(Decision, frozen=True):
@@ -689,6 +736,10 @@ Event = (
     CoordinatorStarted
     | ClockStepped
     | AllowanceSet
+    | PoolsSet
+    | PoolsReviewed
+    | NodeFailed
+    | NodeEnded
     | KeyAdded
     | KeyRevoked
     | SecretSet
@@ -753,6 +804,10 @@ Event = (
     | Placed
     | Reserved
     | Unreserved
+    | NodeOrdered
+    | NodeDrained
+    | NodeReleased
+    | PoolBackedOff
     | Quarantined
     | AttemptLost
     | StopOrdered

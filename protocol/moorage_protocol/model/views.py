@@ -11,6 +11,7 @@ from moorage_protocol.model.events import Event, Rule
 from moorage_protocol.model.explanations import RULES, ending_text, model_text
 from moorage_protocol.model.inference import Model, Route
 from moorage_protocol.model.keys import Role
+from moorage_protocol.model.pools import NodePhase
 from moorage_protocol.model.process_spec import ProcessSpec
 from moorage_protocol.model.tenants import Allowance
 from moorage_protocol.model.usage import Activity, Usage
@@ -50,6 +51,35 @@ class Status(View, frozen=True):
     unfetched: int = 0
     """Of those, the ones that stay until they are fetched or erased."""
     unfetched_bytes: int = 0
+
+
+class NodeInfo(View, frozen=True):
+    id: str
+    state: NodePhase
+    ordered: int
+    workers: tuple[str, ...]
+    job: str
+    """The first that it was ordered for."""
+    why: str
+    """It is given back for this."""
+
+
+class PoolInfo(View, frozen=True):
+    name: str
+    provider: str
+    model: str
+    workers: int
+    """On each node."""
+    min: int
+    max: int
+    price: float
+    cost: float
+    """Of all its nodes so far, each from its order to its end."""
+    nodes: tuple[NodeInfo, ...]
+    problem: str
+    """Why it last failed, unless a node has started since."""
+    until: int | None
+    """It is not tried before this time."""
 
 
 class WorkerInfo(View, frozen=True):

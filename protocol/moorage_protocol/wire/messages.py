@@ -31,6 +31,7 @@ from moorage_protocol.model.views import (
     JobInfo,
     KeyRing,
     OutputPage,
+    PoolInfo,
     SecretInfo,
     Status,
     Submission,
@@ -666,6 +667,10 @@ class SetAllowance(Message, frozen=True):
     allowance: Allowance | None
 
 
+class GetPools(Message, frozen=True):
+    pass
+
+
 class GetTenants(Message, frozen=True):
     pass
 
@@ -802,6 +807,7 @@ Question = (
     | GetActivity
     | GetStatus
     | GetTenants
+    | GetPools
     | GetWorkers
     | GetJob
     | GetJobs
@@ -1023,6 +1029,7 @@ class Answer(Message, frozen=True):
     proof: tuple[bytes, ...] = ()
     receipt: bytes = b""
     usage: bytes = b""
+    pools: tuple[PoolInfo, ...] = ()
 
 
 FromWorker = (

@@ -9,6 +9,7 @@ _FLEET = {m.GetStatus, m.GetWorkers, m.GetJobs}
 _LOOKING = {
     *_FLEET,
     m.GetTenants,
+    m.GetPools,
     m.GetJob,
     m.GetExplanation,
     m.GetActivity,

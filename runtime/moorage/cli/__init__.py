@@ -18,7 +18,7 @@ _COMMANDS = (
     ("daemons", "up", "coordinator", "worker", "drain", "retire", "doctor"),
     ("running", "run"),
     ("terminals", "shell", "attach", "exec", "forward"),
-    ("status", "status", "workers", "jobs", "sessions", "explain", "tenants"),
+    ("status", "status", "workers", "jobs", "sessions", "explain", "tenants", "pools"),
     ("top", "top"),
     ("chat", "chat"),
     ("scan", "scan"),

@@ -21,7 +21,7 @@ from moorage.client.chat.chat import Chat, send_turn
 from moorage.client.chat.chat_options import ChatOptions, EmbedOptions, GenerateOptions
 from moorage.client.chat.messages import Messages
 from moorage.client.connection.io_thread import ClientConnection
-from moorage.client.display import ActiveJobs, Jobs, Sessions, Tenants, Workers
+from moorage.client.display import ActiveJobs, Jobs, Pools, Sessions, Tenants, Workers
 from moorage.client.jobs import batches, pickling
 from moorage.client.jobs.arrays import JobArray, read_indices
 from moorage.client.jobs.job import Job
@@ -372,6 +372,10 @@ class Client(Executor):
         return draining.retire(
             self._connection, self.workers(absent=True), read_text(which, "which")
         )
+
+    def pools(self) -> Pools:
+        """Where the cluster gets further workers, with the nodes that each pool has now."""
+        return Pools(self._connection.ask(m.GetPools()).pools)
 
     def tenants(self) -> Tenants:
         """Each one's weight and quotas, and what it holds."""

@@ -1,6 +1,7 @@
 """Lists of jobs and workers as tables, for terminals and notebooks."""
 
 import html
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeVar
 
@@ -11,6 +12,7 @@ from moorage_protocol.model.views import (
     ActiveJob,
     JobInfo,
     KeyInfo,
+    PoolInfo,
     SecretInfo,
     TenantInfo,
     WorkerInfo,
@@ -101,6 +103,24 @@ class Tenants(Table[TenantInfo]):
         "storage": _storage,
         "suspends": _suspends,
         "level": lambda t: f"{t.used / t.allowance.weight:.0f}",
+    }
+
+
+def _nodes(pool: PoolInfo) -> str:
+    counts = Counter(node.state for node in pool.nodes)
+    return ", ".join(f"{count} {state}" for state, count in counts.items()) or "0"
+
+
+class Pools(Table[PoolInfo]):
+    columns: ClassVar = {
+        "pool": lambda p: p.name,
+        "provider": lambda p: p.provider,
+        "node": lambda p: f"{p.workers} x {p.model}",
+        "nodes": _nodes,
+        "bounds": lambda p: f"{p.min} to {p.max}",
+        "price": lambda p: f"{p.price:g}",
+        "cost": lambda p: f"{p.cost:.2f}",
+        "note": lambda p: p.problem and f"{'backs off' if p.until else 'has failed'}: {p.problem}",
     }
 
 

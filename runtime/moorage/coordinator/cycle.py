@@ -18,6 +18,8 @@ from moorage.coordinator.handlers.usage_queries import UsageQueries
 from moorage.coordinator.handlers.workers import WorkerHandler
 from moorage.coordinator.peers.client_throttle import ClientThrottle
 from moorage.coordinator.peers.connections import Connections, Peer
+from moorage.coordinator.pools.calls import Calls, ThreadedCalls
+from moorage.coordinator.pools.provisioning import Provisioning
 from moorage.coordinator.upkeep import retention
 from moorage.coordinator.upkeep.erasure import Eraser
 from moorage.coordinator.upkeep.idle_sessions import expired, rested
@@ -71,6 +73,7 @@ class Coordinator:
         ms: int,
         key: SigningKey | None = None,
         secrets_key: bytes = bytes(32),
+        calls: Calls | None = None,
     ) -> None:
         state = ledger.cluster.state
         self.ledger = ledger
@@ -121,6 +124,9 @@ class Coordinator:
         if any(not each.confirmed and each.revoked is None for each in state.keys.values()):
             log.warning("no key works: %s", _UNCONFIRMED)
         self._configure(dict(config.tenants))
+        pools = tuple(each.pool for each in config.pools)
+        calls = calls or ThreadedCalls(config.pools, ledger.head.log)
+        self._nodes = Provisioning(ledger.cluster, pools, calls, recorder.record, now)
         self.workers.bury_dead()
         self._recorder.record_output()
         ledger.commit(snapshot=True)
@@ -255,6 +261,7 @@ class Coordinator:
         if isinstance(hello, m.WorkerHello):
             self._starting.offered(peer.incarnation)
             self.workers.hello(peer, hello, welcome)
+            self._nodes.note_worker(hello.offer.node)
         elif isinstance(hello, m.StartingHello):
             self._starting.announce(hello.incarnation, peer)
             self._connections.send(peer, replace(welcome, heartbeat_ms=1000))
@@ -300,6 +307,7 @@ class Coordinator:
                 self._now - max(_FORGET_SECONDS, 2 * self._config.lease)
             )
             self._starting.forget_silent()
+            self._nodes.review(self._now)
             self.workers.relays.forget_silent(self._now)
             self._children.end_deadlocks(self._now)
             self._recorder.are_engine_jobs_due |= bool(cluster.engine_jobs)
@@ -327,5 +335,6 @@ class Coordinator:
         self._recorder.record_engine_jobs()
         self._recorder.record_output()
         self.ledger.commit()
+        self._nodes.after_commit(self._now)
         self._clients.tell_of_deleted_code()
         return list(self._connections.flush(self.ledger.head.seq))

@@ -3,7 +3,7 @@
 import heapq
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
@@ -15,6 +15,7 @@ from moorage.core.explain.jobs import (
     tenant_infos,
     worker_info,
 )
+from moorage.core.explain.pool_text import pool_infos
 from moorage.core.policy import absences
 from moorage.core.state.records import Job, state_of
 from moorage.queries import dashboard
@@ -33,6 +34,7 @@ from moorage_protocol.model.views import (
     Explanation,
     JobInfo,
     OutputPage,
+    PoolInfo,
     Status,
 )
 from moorage_protocol.model.work import Work
@@ -293,6 +295,13 @@ def answer(records: Records, ask: m.Ask, scope: str = "") -> m.Answer:
     return guarded(ask.request, lambda: _answer(records, ask, scope))
 
 
+def _pools(records: Records, scope: str) -> Iterator[PoolInfo]:
+    """A key that is confined to a tenant does not see whose jobs the nodes are for."""
+    for info in pool_infos(records.cluster.state):
+        hidden = tuple(replace(node, job="") for node in info.nodes)
+        yield replace(info, nodes=hidden) if scope else info
+
+
 def _answer(records: Records, ask: m.Ask, scope: str) -> m.Answer:
     request, cluster = ask.request, records.cluster
     match question := ask.question:
@@ -300,6 +309,8 @@ def _answer(records: Records, ask: m.Ask, scope: str) -> m.Answer:
             return m.Answer(request, status=_status(records, scope))
         case m.GetTenants():
             return m.Answer(request, tenants=tenant_infos(cluster.state))
+        case m.GetPools():
+            return m.Answer(request, pools=tuple(_pools(records, scope)))
         case m.GetWorkers(absent):
             infos = [worker_info(load) for _, load in sorted(cluster.fleet.loads.items())]
             infos += absent_infos(cluster) if absent else ()

@@ -9,9 +9,17 @@ from moorage.simulation.clock import VirtualClock
 from moorage.simulation.output.metrics import Tally
 from moorage.store import event_log
 from moorage.store.backend import StoreConnection
+from moorage_protocol.capabilities.worker_report import Report
 from moorage_protocol.ids import new_id
-from moorage_protocol.model.events import SIMULATIONS_START_MS, Event
+from moorage_protocol.model.events import (
+    SIMULATIONS_START_MS,
+    Event,
+    Offer,
+    ReportDefined,
+    WorkerOffered,
+)
 from moorage_protocol.model.ranges import Entry, Range
+from moorage_protocol.record import digest_of
 
 
 class CoreDriver:
@@ -21,15 +29,30 @@ class CoreDriver:
         self._head = event_log.Head(log=new_id())
         self._batch: list[Entry] = []
         self.state = self.cluster.state
-        self.tally = Tally(self.state)
+        self.tally = Tally(self.cluster)
         self.on_decision: Callable[[Event], None] = lambda _: None
         """Must record nothing itself: the fact's other decisions are still to come."""
+        self.on_fact: Callable[[], None] = lambda: None
+        self._digests: dict[int, str] = {}
+        """By the identity of a report, which its fleet keeps alive."""
 
-    def record(self, fact: Event) -> None:
+    def set_time(self) -> None:
         if (time := SIMULATIONS_START_MS + self._clock.now // 1000) != self.state.time:
             self.flush()
             self.state.time = time
+
+    def offer(self, name: str, host: str, report: Report, node: str = "") -> None:
+        if not (digest := self._digests.get(id(report))):
+            digest = self._digests[id(report)] = digest_of(report)
+        if digest not in self.state.reports:
+            self.record(ReportDefined(digest, report))
+        offer = Offer(name, "1", host, 0, digest, report.device.memory, node=node)
+        self.record(WorkerOffered(offer))
+
+    def record(self, fact: Event) -> None:
+        self.set_time()
         self._apply(fact)
+        self.on_fact()
         for decision in decide(self.cluster, fact):
             # Only a range of facts leads to one of decisions.
             assert not isinstance(decision, Range)

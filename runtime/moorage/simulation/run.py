@@ -1,6 +1,6 @@
 """One simulation, from a workload and a fleet to its figures."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from moorage.simulation.clock import VirtualClock
 from moorage.simulation.core_driver import CoreDriver
 from moorage.simulation.inputs.fleets import SimulatedFleet
 from moorage.simulation.models.chat_traffic import Deployment, Server
+from moorage.simulation.models.pools import SimulatedProviders
 from moorage.simulation.models.workers import SimulatedWorkers
 from moorage.simulation.output.metrics import Tally
 from moorage.simulation.output.results import SimulationResult, figures, spread
@@ -19,11 +20,10 @@ from moorage.simulation.settings import SimulationSettings
 from moorage.simulation.workload import Task, Workload
 from moorage.store.backend import StoreConnection
 from moorage_protocol.errors import InvalidValue
-from moorage_protocol.format.units import show_bytes
+from moorage_protocol.format.units import show_bytes, show_seconds
 from moorage_protocol.limits import RELEASE
 from moorage_protocol.model import events as e
 from moorage_protocol.model.tenants import OTHERS
-from moorage_protocol.record import digest_of
 
 _LEASE_MS, _RETENTION_MS = 60_000, 7 * 86_400_000
 _LONGEST = 1 << 52
@@ -36,12 +36,14 @@ class SimulationRun(NamedTuple):
 
 def _least_micros(tasks: Sequence[Task], fleet: SimulatedFleet) -> float:
     """How long the fleet takes if it is never idle, and any worker can run any job."""
-    memory = sum(machine.report.device.memory for machine in fleet.machines)
+    sizes = [(1, machine.report.device.memory) for machine in fleet.machines]
+    sizes += ((pool.most * pool.workers, report.device.memory) for pool, report, _ in fleet.pools)
+    count, memory = sum(n for n, _ in sizes), sum(n * size for n, size in sizes)
     total = 0.0
     for task in tasks:
         work, micros = task.work, task.duration or task.cancel_after or 0
         workers = work.gang.size if work.gang else 1
-        total += micros * workers * (work.memory / memory or 1 / len(fleet.machines))
+        total += micros * workers * (work.memory / memory or 1 / count)
     return total
 
 
@@ -67,12 +69,8 @@ def _start(core: CoreDriver, fleet: SimulatedFleet, setup: SimulationSettings) -
     )
     for tenant, allowance in sorted(fleet.allowances.items()):
         core.record(e.AllowanceSet(tenant, allowance, ""))
-    digests: dict[int, str] = {}
     for name, host, report in fleet.machines:
-        digest = digests.get(id(report)) or digests.setdefault(id(report), digest_of(report))
-        if digest not in core.state.reports:
-            core.record(e.ReportDefined(digest, report))
-        core.record(e.WorkerOffered(e.Offer(name, "1", host, 0, digest, report.device.memory)))
+        core.offer(name, host, report)
 
 
 def _preempting(
@@ -83,12 +81,33 @@ def _preempting(
     reports = {id(each.report): each.report for each in fleet.machines}
     reports = {key: structs.replace(report, suspends=suspends) for key, report in reports.items()}
     machines = [each._replace(report=reports[id(each.report)]) for each in fleet.machines]
+    pools = [p._replace(report=structs.replace(p.report, suspends=suspends)) for p in fleet.pools]
     if setup.preemption == "none":
         tasks = [
             t._replace(work=structs.replace(t.work, preemptible=False)) for t in workload.tasks
         ]
         workload = replace(workload, tasks=tasks)
-    return workload, replace(fleet, machines=machines)
+    return workload, replace(fleet, machines=machines, pools=pools)
+
+
+def _check_pools(workload: Workload, setup: SimulationSettings) -> None:
+    if setup.policy < POLICY:
+        raise InvalidValue(f"policy {setup.policy} has no pools. Leave --policy out.")
+    if workload.requests:
+        raise InvalidValue("pools are simulated only for jobs. Give requests a fleet without any.")
+
+
+def _pool_notes(fleet: SimulatedFleet, providers: SimulatedProviders) -> Iterator[str]:
+    times = (f"{show_seconds(ms / 1000)} in {p.name}" for p, _, ms in fleet.pools)
+    yield (
+        f"A node is paid for from its order, and never fails. It starts in {', '.join(times)}. "
+        "The nodes of a pool's minimum are there from the beginning."
+    )
+    if providers.has_given_up:
+        yield (
+            "Nodes were ordered again and again for work that did not start on them. That was "
+            "cut short, so a real cluster would pay more."
+        )
 
 
 def simulate(
@@ -99,6 +118,8 @@ def simulate(
     progress: Callable[[int, int], None] = lambda *_: None,
 ) -> SimulationRun:
     """`progress` is told how many jobs have finished, and how many there are."""
+    if fleet.pools:
+        _check_pools(workload, setup)
     if setup.policy == 1 and (workload.requests or any(task.work.gang for task in workload.tasks)):
         lacks = "text generation" if workload.requests else "gangs"
         raise InvalidValue(f"policy 1 has no {lacks}. Leave --policy out.")
@@ -118,17 +139,24 @@ def simulate(
     tally = core.tally
     _start(core, fleet, setup)
     player = Server(clock, core, served) if served else SimulatedWorkers(clock, core)
+    providers = SimulatedProviders(clock, core, fleet.pools) if fleet.pools else None
 
     def decided(decision: e.Event) -> None:
         player.decided(decision)
+        if providers:
+            providers.decided(decision)
         if isinstance(decision, e.JobFinished):
             progress(tally.outcomes.total(), len(workload))
 
     core.on_decision = decided
+    if providers:
+        providers.start()
     arrivals: Sequence[Any] = workload.requests or workload.tasks
     for item in arrivals:
         clock.run(until=round(item.arrival / speed))
         player.submit(item)
+        if providers:
+            providers.submitted()
     clock.run()
     core.flush()
     tally.finish(tally.end)
@@ -144,6 +172,8 @@ def simulate(
         cost_model=cost_model.text_model(setup.model_size) if served else cost_model.JOB_MODEL,
         notes=list(workload.notes),
     )
+    if providers:
+        result.notes += _pool_notes(fleet, providers)
     if served and (blocks := sum(len(request.blocks) for request in workload.requests)):
         result.hit_rate = round(tally.hits / blocks, 4)
         result.pooled_hit_rate = round(served.pooled_hits / blocks, 4)

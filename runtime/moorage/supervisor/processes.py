@@ -23,6 +23,7 @@ from moorage_protocol.host.daemon_config import (
 )
 from moorage_protocol.host.liveness import SYSTEMD_VARIABLES
 from moorage_protocol.limits import LAST_CHECKPOINT_SECONDS
+from moorage_protocol.model.pools import LABEL, pool_of
 
 log = logging.getLogger("moorage")
 
@@ -85,8 +86,11 @@ def plan_workers(settings: Settings, parent: int | None, quiet: bool) -> list[Wo
         chosen = [devices[index % len(devices)] for index in range(count or len(devices))]
         for device in chosen:
             plans.append(replace(base, gpu=device[0], label=device[1], parts=chosen.count(device)))
-    if settings.name_infix:
-        plans = [replace(plan, label=f"{settings.name_infix}-{plan.label}") for plan in plans]
+    if node := settings.node:
+        labels = tuple(sorted({**dict(settings.labels), LABEL: pool_of(node)}.items()))
+        plans = [replace(plan, node=node, labels=labels) for plan in plans]
+    if infix := settings.name_infix or node:
+        plans = [replace(plan, label=f"{infix}-{plan.label}") for plan in plans]
     if settings.worker_name and len(plans) > 1:
         raise InvalidValue(f"a name fits one worker, and this would start {len(plans)}")
     return [replace(plan, on_host=len(plans)) for plan in plans]

@@ -5,12 +5,16 @@ import os
 import socket
 import subprocess
 import tempfile
+import tomllib
 from pathlib import Path
 
 import pytest
 
+from moorage.coordinator.pools.providers.registry import provider_of
+from moorage_protocol.host.pool_settings import read_pools
+from moorage_protocol.model.events import NodeDrained
 from tests.support.paths import ROOT
-from tests.support.processes import until
+from tests.support.processes import assert_verifies, logged, until
 
 SCRIPT = ROOT / "deploy/slurm/lend.sbatch"
 pytestmark = pytest.mark.usefixtures("own_network")
@@ -35,6 +39,19 @@ GresTypes=gpu
 NodeName=a NodeHostname={host} NodeAddr=127.0.0.1 Port=7001 CPUs=2 Gres=gpu:2
 NodeName=b NodeHostname={host} NodeAddr=127.0.0.1 Port=7002 CPUs=2 Gres=gpu:2
 PartitionName=all Nodes=a,b Default=YES
+"""
+
+POOL = """
+[pools.lent]
+provider = "slurm"
+gpu = "t4"
+gpus = 2
+max = 1
+idle = "1s"
+script = "{script}"
+key = "worker.key"
+args = ["--time=1:00:00", "--chdir={dir}"]
+worker_args = ["--simulate", "2xt4", "--config", "{dir}/worker.toml"]
 """
 
 
@@ -154,3 +171,38 @@ def test_workers_that_cannot_start_give_the_allocation_back(slurm, tmp_path):
     job = slurm.lend(tmp_path / "worker.key")
     assert slurm.outcome(job) == "FAILED"
     assert "is not a key file" in (slurm.dir / f"slurm-{job}.out").read_text()
+
+
+def test_a_pool_starts_an_allocation_for_a_job_and_gives_it_back(slurm, daemons, tmp_path):
+    (tmp_path / "pools.toml").write_text(POOL.format(script=SCRIPT, dir=slurm.dir))
+    # Of the variables that keep tests apart from what this machine has, none reaches a node.
+    (slurm.dir / "worker.toml").write_text("find_engines = false")
+    (tmp_path / "home").mkdir()
+    env = slurm.env | {"TMPDIR": str(slurm.dir), "HOME": str(tmp_path / "home")}
+    env["SBATCH_EXPORT"] = "NONE"  # As some sites have it. The node must still get its id and key.
+    flags = "--listen", "tcp://127.0.0.1:7411", "--config", tmp_path / "pools.toml"
+    daemons.start("coordinator", *flags, env=env)
+    client = daemons.connect()
+    client.keys.create("slurm", tmp_path / "worker.key", role="worker")
+    assert not client.workers()
+    assert not slurm("squeue", "--noheader")
+
+    job = client.options(needs="gpu").submit(hold, tmp_path / "started", tmp_path / "released")
+    until((tmp_path / "started").exists)
+    [node] = client.pools()[0].nodes
+    lent, name, gpus, limit = slurm("squeue", "--noheader", "--format=%i %j %b %l").split()
+    assert (name, gpus[-5:], limit) == (node.id, "gpu:2", "1:00:00")
+    until(lambda: states(client, lent) == ["present"] * 2)
+    [settings] = read_pools(tomllib.loads((tmp_path / "pools.toml").read_text())["pools"], "pools")
+    with pytest.MonkeyPatch.context() as patch:  # The coordinator's next listing is 10 s away.
+        patch.setenv("SLURM_CONF", env["SLURM_CONF"])
+        assert provider_of(settings, client.status().log).nodes() == {node.id: True}
+        assert provider_of(settings, "another").nodes() == {}
+
+    (tmp_path / "released").touch()
+    assert job.result() == []
+    assert slurm.outcome(lent) == "CANCELLED"
+    until(lambda: not client.pools()[0].nodes)
+    assert [event.why for event in logged(daemons.dir, NodeDrained)] == ["it was idle for 1 s"]
+    assert not list(slurm.dir.glob("moorage.*"))
+    assert_verifies(daemons.dir)

@@ -71,6 +71,7 @@ def test_images_are_of_this_release():
     [
         ("systemd/moorage-worker.service", "TimeoutStopSec="),
         ("kubernetes/worker.yaml", "terminationGracePeriodSeconds: "),
+        ("kubernetes/pool-pod.yaml", "terminationGracePeriodSeconds: "),
         ("container/compose.yaml", "stop_grace_period: "),
     ],
 )

@@ -40,7 +40,9 @@ class Coordinator:
         ledger = Ledger(self.db, world.files)
         if not ledger.head.seq:
             ledger.head = Head(log=f"seed{world.seed}")
-        self.real = cycle.Coordinator(ledger, world.terms, self._is_dead, *self.times())
+        self.real = cycle.Coordinator(
+            ledger, world.terms, self._is_dead, *self.times(), calls=world.provider_calls()
+        )
         world.oracle.coordinator_started()
         self._alarm.set()
 

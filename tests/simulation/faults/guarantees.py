@@ -6,6 +6,7 @@ ONE_OUTCOME = "one outcome"
 INVISIBLE = "restarts are invisible"
 REASON = "every wait has a reason"
 SESSIONS = "sessions outlive their GPU"
+CAPACITY = "no node is leaked or started twice"
 PROOF = "the log proves itself"
 
 

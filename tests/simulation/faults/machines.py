@@ -4,6 +4,9 @@ import functools
 from collections import Counter
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from moorage_protocol.model.pools import LABEL, pool_of
 from tests.support.fleets import report
 
 CPUS = 4
@@ -19,6 +22,12 @@ class Machine(NamedTuple):
     name: str
     host: str
     model: str
+    node: str = ""
+
+    @property
+    def report(self):
+        labels = {"labels": ((LABEL, pool_of(self.node)),)} if self.node else {}
+        return replace(report_of(self.model), **labels)
 
     @property
     def memory(self):

@@ -41,10 +41,12 @@ _EMPTY = len(frames.pack(frames.Header(0, 0, 0), []))
 
 
 class Oracle:
+    make_placements = Placements
+
     def __init__(self, world):
         self._world, self._specs = world, world.specs
         self.record, self.head = Record(), event_log.Head()
-        self._placements = Placements(world, self.record)
+        self._placements = self.make_placements(world, self.record)
         self.waits_for_ever = self._placements.waits_for_ever
         self.expiries = Expiries(world, self.record)
         self.cancelled, self._not_taken = set(), set()
@@ -72,6 +74,10 @@ class Oracle:
         self._started_at = self._world.clock.now
         self._read_log()
 
+    def note(self, event):
+        if check := _CHECKS.get(type(event)):
+            check(self, event)
+
     def _read_log(self):
         record, tally = self.record, self._world.tally
         if event_log.recorded_end(self._db)[0] == self.head.seq:
@@ -86,8 +92,7 @@ class Oracle:
                 if self._world.trace:
                     self._world.trace(f"{self._world.clock.now:6} ms {record.seq + 1:4} {event}")
                 tally["events", type(event).__name__] += 1
-                if check := _CHECKS.get(type(event)):
-                    check(self, event)
+                self.note(event)
                 record.apply(event)
             self._placements.check_waits()
 

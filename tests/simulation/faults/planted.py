@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from moorage.coordinator.cycle import Coordinator
 from moorage.coordinator.decisions import dispatch
 from moorage.coordinator.handlers.workers import WorkerHandler
+from moorage.coordinator.pools.provisioning import Provisioning
 from moorage.core.policy import outcomes
 from moorage_protocol.wire import messages as m
 from moorage_workers.worker.coordinator_link import CoordinatorLink
@@ -82,3 +83,13 @@ def starting_beside_a_job_on_its_way_out(patch):
         machine._line.clear()
 
     patch.setattr(WorkerMachine, "started", forgetful)
+
+
+def starting_the_nodes_of_an_earlier_coordinator(monkeypatch):
+    build = Provisioning.__init__
+
+    def forgetful(self, *args):
+        build(self, *args)
+        self._first = 0
+
+    monkeypatch.setattr(Provisioning, "__init__", forgetful)

@@ -14,6 +14,7 @@ from moorage.core.state import definitions, parameters
 from moorage.store import snapshots
 from moorage_protocol import limits
 from tests.simulation.faults.guarantees import Violation
+from tests.simulation.faults.pools import PoolWorld
 from tests.simulation.faults.world import World
 
 _MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
@@ -45,7 +46,8 @@ def play(seed, dir=None, trace=None, store=None):
         stack.callback(logging.disable, logging.NOTSET)
         for module, name, value in _LOW_LIMITS if seed % 2 else ():
             stack.enter_context(mock.patch.object(module, name, value))
-        world, failure = World(dir, seed, trace=trace, store=store), None
+        make = PoolWorld if seed % 10 == 7 else World
+        world, failure = make(dir, seed, trace=trace, store=store), None
         stack.callback(world.close)
         try:
             world.play()

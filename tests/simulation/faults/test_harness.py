@@ -12,8 +12,9 @@ from tests.simulation.faults import guarantees, planted
 from tests.simulation.faults.seeds import play, summary
 from tests.support.paths import ROOT
 
-QUICK = [*range(150), 649]
-"""In the last, a call waits for a job whose dependents are postponed."""
+QUICK = [*range(150), 187, 607, 649]
+"""In the last three, a node never boots, a drain is undone on one that is given back, and a call
+waits for a job whose dependents are postponed."""
 _MUST_OCCUR = {
     "faults": [
         "coordinator crash before the commit",
@@ -29,6 +30,7 @@ _MUST_OCCUR = {
         "one-way partition shorter than the lease",
     ],
     "suspensions": ["priority", "time_slice", "idle", "room", "asked"],
+    "nodes": ["refused", "never boots", "lesser cards", "taken back", "stop refused"],
     "network": ["lost", "duplicated", "delayed", "reordered"],
     "endings": ["fenced off", "parked", "returned", "timed_out"],
     "events": ["DependentsDue", "DefinitionsDropped", "WorkersRetired", "SessionSaved"],
@@ -66,6 +68,7 @@ def test_the_guarantees_hold_through_every_kind_of_fault():
         (planted.replaying_one_step_too_few, guarantees.SESSIONS),
         (planted.overlooking_bf16, guarantees.FAIL_CLOSED),
         (planted.starting_beside_a_job_on_its_way_out, guarantees.FAIL_CLOSED),
+        (planted.starting_the_nodes_of_an_earlier_coordinator, guarantees.CAPACITY),
     ],
 )
 def test_a_planted_bug_is_caught_and_can_be_reproduced(monkeypatch, plant, guarantee):

@@ -13,13 +13,12 @@ from moorage_workers.worker.executor import Executor
 from moorage_workers.worker.machine import Series
 from tests.simulation.faults.clock import Alarm
 from tests.simulation.faults.drivers import StandInDriver
-from tests.simulation.faults.machines import report_of
 from tests.simulation.faults.suspender import StandInSuspender
 
 
 class _WatchedLink(CoordinatorLink):
     def __init__(self, worker, offer):
-        super().__init__(offer, report_of(worker.machine.model))
+        super().__init__(offer, worker.machine.report)
         self._worker = worker
 
     def ended(self, ticket, ending, data=None, **found):
@@ -35,7 +34,9 @@ class Worker:
     def __init__(self, world, machine, incarnation):
         self.world, self.machine, self.host = world, machine, machine.host
         self.identity = b"w:" + incarnation.encode()
-        offer = e.Offer(machine.name, incarnation, machine.host, 1, "", machine.memory)
+        offer = e.Offer(
+            machine.name, incarnation, machine.host, 1, "", machine.memory, node=machine.node
+        )
         self.link, self.driver = _WatchedLink(self, offer), StandInDriver(self)
         drivers = dict.fromkeys([*TRAITS, HOLDER], self.driver)
         self._executor = Executor(self.link, drivers, StandInSuspender(self), _cannot_start)

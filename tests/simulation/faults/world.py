@@ -28,17 +28,19 @@ class _SameSalt(PayloadFiles):
 
 
 class World:
+    make_oracle, make_workload = Oracle, workload.Workload
+
     def __init__(self, dir, seed=0, machines=None, terms=None, trace=None, store=None):
         self.seed, self.random, self.trace = seed, random.Random(seed), trace
         self.home, self.store = Home(dir), store
         self.home.payloads.mkdir(parents=True)
         self.files = _SameSalt(self.home.payloads)
         self.machines = machines or workload.machines(self.random)
-        self.terms = terms or workload.terms(self.random)
+        self.terms = terms or self.choose_terms()
         self.clock, self.tally = Clock(), Counter()
         self.specs, self.workers, self.failing_devices = {}, {}, []
         self._incarnations = 0
-        self.network, self.oracle = Network(self), Oracle(self)
+        self.network, self.oracle = Network(self), self.make_oracle(self)
         self.coordinator = Coordinator(self)
         self.coordinator.start()
         self.clients = [Client(self, name) for name in ("laptop0", "laptop1")]
@@ -52,6 +54,12 @@ class World:
     @property
     def is_settled(self):
         return all(peer.is_settled for peer in (*self.clients, *self.workers.values()))
+
+    def choose_terms(self):
+        return workload.terms(self.random)
+
+    def provider_calls(self):
+        return None
 
     def incarnation(self):
         self._incarnations += 1
@@ -72,7 +80,7 @@ class World:
 
     def play(self):
         """Work amid faults, and then calm until all of it is over."""
-        users, troubles = workload.Workload(self), Troubles(self)
+        users, troubles = self.make_workload(self), Troubles(self)
         duration = self.random.choice([1000, 2500, 5000])
         self.clock.run(self.random.choice([0, 200, 200, 200]))
         users.plan(duration)

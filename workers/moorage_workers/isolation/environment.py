@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable, Mapping
 
 _WITHHELD = re.compile(
-    rb"MOORAGE_(KEY|STORE|PINNED|TENANT|JOB_TOKEN)|PGPASSWORD|NOTIFY_SOCKET|WATCHDOG_.*"
+    rb"MOORAGE_(KEY|STORE|PINNED|TENANT|JOB_TOKEN|NODE)|PGPASSWORD|NOTIFY_SOCKET|WATCHDOG_.*"
     rb"|CREDENTIALS_DIRECTORY"
 )
-"""These lead to the worker's secrets, or would let a job speak to systemd in its name."""
+"""These lead to the worker's secrets, or would let a job speak in its name."""
 _PERSONAL = re.compile(rb"XDG_\w+_HOME|XDG_RUNTIME_DIR|MOORAGE_(CONFIG|RUN_AS)|SSH_AUTH_SOCK|MAIL")
 """These are of use only to the worker's own user."""
 _FOR_GUESTS = re.compile(

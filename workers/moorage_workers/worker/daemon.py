@@ -163,6 +163,7 @@ class _Worker:
             else limit,
             gpu=plan.gpu,
             gpu_memory=self._total if plan.gpu and (plan.memory_limit or plan.parts > 1) else 0,
+            node=plan.node,
         )
         self._link = CoordinatorLink(self._offer, self._report, plan.output_limit, home.spill)
         self._poller = TrioPoller()

@@ -118,6 +118,8 @@ class Rules:
             e.MemoryChanged: self._worker_changed,
             e.DrainRequested: self._worker_changed,
             e.Quarantined: self._worker_changed,
+            e.NodeDrained: self._node_drained,
+            e.NodeReleased: self._node_released,
             e.JobSubmitted: self.submitted,
             e.Negotiated: self._negotiated,
             e.JobUpdated: self._updated,
@@ -183,6 +185,15 @@ class Rules:
                 del self._workers[event.worker]
             case _:
                 worker.present, worker.away = False, isinstance(event, e.WorkerGone)
+
+    def _node_drained(self, event: e.NodeDrained, seq: int) -> None:
+        for worker in self._workers.values():
+            worker.drained |= worker.offer.node == event.node
+
+    def _node_released(self, event: e.NodeReleased, seq: int) -> None:
+        for name, worker in self._workers.items():
+            if worker.offer.node == event.node and (worker.whole or worker.reserved):
+                raise Broken(f"node {event.node} was released while {name} ran a job")
 
     def submitted(self, event: e.JobSubmitted, seq: int) -> None:
         work, live, outcome = event.work, self.live, self._outcomes.get

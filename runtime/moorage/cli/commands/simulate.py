@@ -75,10 +75,14 @@ def _fleet(
     """What is given goes over what the log had."""
     from moorage.simulation.inputs.fleets import SimulatedFleet
 
-    machines = (given and given.machines) or (own and own.machines)
-    if not machines:
-        raise InvalidValue("there are no workers. Give --fleet 8xh100, or a file with [[workers]].")
-    allowances = (own.allowances if own else {}) | (given.allowances if given else {})
+    own, given = own or SimulatedFleet([]), given or SimulatedFleet([], keeps_workers=True)
+    machines = own.machines if given.keeps_workers else given.machines
+    pools = given.pools or ([] if given.machines else own.pools)
+    if not machines and not any(each.pool.most for each in pools):
+        raise InvalidValue(
+            "there are no workers. Give --fleet 8xh100, or a file with [[workers]] or [pools.NAME]."
+        )
+    allowances = own.allowances | given.allowances
     for item in (item for items in weights for item in items.split(",")):
         tenant, _, weight = map(str.strip, item.partition("="))
         if not weight.isdecimal():
@@ -86,7 +90,7 @@ def _fleet(
         for name, read in settings.read_tenants({tenant: {"weight": int(weight)}}, "--weight"):
             before = allowances.get(name) or allowances.get(OTHERS) or Allowance()
             allowances[name] = replace(before, weight=read.weight)
-    return SimulatedFleet(machines, allowances)
+    return SimulatedFleet(machines, allowances, pools)
 
 
 def simulate(
@@ -152,9 +156,12 @@ def simulate(
     else:
         path = log or cluster.log_path()
         with progress_bar("reading") as progress:
-            history = read_history(path, not (given and given.machines), limit, progress)
+            is_own = not (given and (given.machines or given.pools))
+            history = read_history(path, is_own, limit, progress)
         workload = history.workload
     workers = _fleet(history.fleet if history else None, given, weight or [])
+    if workers.pools:  # The log's policy may be from before there were any.
+        changes.setdefault("policy", SimulationSettings.policy)
     setup = dataclasses.replace(history.setup if history else SimulationSettings(), **changes)
     with (
         new_log(Home(out)) if out else contextlib.nullcontext() as db,

@@ -198,3 +198,10 @@ def tenants(
         found = client.set_tenant(name, **edits) if name and (edits or reset) else client.tenants()
     found[:] = [tenant for tenant in found if name in (None, tenant.name)]
     print_json(found) if json else print_table(found)
+
+
+def pools(cluster: ClusterFlags = UNSET, json: Json = False) -> None:
+    """List the pools that start workers when work waits, with their nodes and what those cost."""
+    with cluster.client() as client:
+        found = client.pools()
+    print_json(found) if json else print_table(found)

@@ -91,6 +91,12 @@ class Recorder:
                     self.are_engine_jobs_due |= engine_jobs.concerns(job)
                 case e.Quarantined():
                     log.warning("worker %s is quarantined: %s", decision.worker, decision.reason)
+                case e.PoolBackedOff():
+                    log.warning("the pool %s backs off: %s", decision.pool, decision.problem)
+                case e.NodeOrdered():
+                    log.info("ordered the node %s", decision.node)
+                case e.NodeDrained():
+                    log.info("giving back the node %s: %s", decision.node, decision.why)
                 case e.WorkerRejected():
                     log.warning("rejected a worker: %s", decision.reason)
 

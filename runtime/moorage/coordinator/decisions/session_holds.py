@@ -95,7 +95,7 @@ class SessionHolds:
 
     def park_order(self, parent: Job) -> m.Park:
         attempt = parent.attempts[-1]
-        is_for_room = bool(attempt.parking and attempt.parking.why == "room")
+        is_for_room = bool(attempt.parking and attempt.parking.why in ("room", "idle_node"))
         return m.Park(
             attempt.ticket, is_for_room and not is_in_own_way(self._ledger.cluster, parent)
         )

@@ -37,6 +37,10 @@ def _details(event: e.Event) -> str:
             return (
                 f"{key.name} ({key.role}{key.tenant and f' of {key.tenant}'}) by {by}: {key.public}"
             )
+        case e.PoolsSet(pools):
+            return ", ".join(f"{each.name} ({each.least} to {each.most} nodes)" for each in pools)
+        case e.NodeOrdered(node=node, job=job):
+            return f"{node} for {job or 'its minimum'}"
         case e.WorkerAdmitted(offer=offer):
             return offer.name
         case e.JobSubmitted(work):

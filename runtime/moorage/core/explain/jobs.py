@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from moorage.core.explain import chat_text, session_text, suspension_text
+from moorage.core.explain import chat_text, pool_text, session_text, suspension_text
 from moorage.core.explain.queued_text import attempt_notes, queue_reasons, some
-from moorage.core.policy import absences, eligibility, gangs
+from moorage.core.policy import absences, eligibility, gangs, pool_offers
 from moorage.core.state.cluster import Cluster
 from moorage.core.state.records import Attempt, Job, State, TenantUsage, is_building, state_of
 from moorage.core.state.tenant_usage import WHOLE
@@ -255,7 +255,14 @@ def explain_needs(cluster: Cluster, needs: Needs) -> Explanation:
     matching = (k for k in cluster.known.classes.values() if not match(needs, k.report))
     members = (name for k in matching if not match_amounts(needs, k.report) for name in k.members)
     gone = sorted(name for name in members if not absences.is_here(cluster, name))
-    reasons = (f"Of those, these are away or absent: {some(gone)}.",) if gone else ()
+    reasons: tuple[str, ...] = (
+        (f"Of those, these are away or absent: {some(gone)}.",) if gone else ()
+    )
+    for name, known in cluster.state.pools.items():
+        misses = pool_offers.misses_of_needs(cluster, needs, known)
+        reasons += (pool_text.verdict(name, misses),)
+        if not (satisfiable or misses):
+            summary, satisfiable = f"{subject} can run on nodes of the pool {name}", True
     return Explanation(None, needs, satisfiable, summary, classes, reasons)
 
 
@@ -327,9 +334,10 @@ def explain_job(
         reasons[:0] = chat_text.advice(job, info, missed)
         if outcome and outcome.miss and not (classes and all(v.misses for v in classes)):
             summary = f"{subject} cannot run: {outcome.miss}"
-            if not outcome.fleet:
+            if outcome.miss.need.startswith("quota"):
                 summary = f"{subject} of the tenant {work.tenant} is refused: {outcome.miss}"
                 reasons, classes = [_QUOTA_ADVICE], ()
+        reasons[:0] = pool_text.reasons(cluster, job)
         if outcome and outcome.awaited_by:
             summary = (
                 f"{subject} is refused: job {outcome.awaited_by} waits for it, and all the room "

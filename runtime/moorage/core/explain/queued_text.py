@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterator
 
-from moorage.core.explain import suspension_text
+from moorage.core.explain import pool_text, suspension_text
 from moorage.core.policy import absences, eligibility, engine_sizing, gangs, quotas
 from moorage.core.policy.placement.queue_order import heads, order_of
 from moorage.core.state.buckets import Shape
@@ -121,6 +121,7 @@ def queue_reasons(cluster: Cluster, job: Job, ahead: list[str]) -> Iterator[str]
     total = sum(len(cls.members) for cls in classes)
     yield from list(_quota(cluster, job)) or (_reservation(cluster, job) if total else ())
     miss = gangs.too_few(cluster.fleet, job, classes) if job.work.gang else None
+    yield from pool_text.reasons(cluster, job)
     if awaited := absences.awaited(cluster, job):
         yield f"It waits for {some(awaited)} to come back."
         yield "If that will not happen, `moorage retire` has such work refused."

@@ -8,7 +8,11 @@ from moorage_protocol.format.units import show_bytes, show_seconds
 from moorage_protocol.model.explanations import plural
 from moorage_protocol.model.views import JobInfo, SessionInfo
 
-_PARKING = {"drain": "its worker was drained", "asked": "a user asked for it"}
+_PARKING = {
+    "drain": "its worker was drained",
+    "asked": "a user asked for it",
+    "idle_node": "its node was idle",
+}
 
 
 def info(cluster: Cluster, job: Job) -> SessionInfo | None:

@@ -41,7 +41,7 @@ def awaited(cluster: Cluster, job: Job) -> list[str]:
     gone, lacking = [], job.work.gang.size if job.work.gang else 1
     for name in (name for cls in capable(cluster, job) for name in cls.members):
         if not is_here(cluster, name):
-            gone.append(name)
+            gone += [] if cluster.known.loads[name].worker.offer.node else [name]
         elif not (lacking := lacking - 1):
             return []
     return sorted(gone)

@@ -11,12 +11,13 @@ from moorage.core.policy.kinds.registry import KINDS, OWN_RULES
 from moorage.core.policy.outcomes import Decisions
 from moorage.core.policy.placement import placement
 from moorage.core.policy.rules import jobs, suspensions, workers
+from moorage.core.policy.scaling import nodes
 from moorage.core.policy.suspension import resuming
 from moorage.core.state.cluster import Cluster
 from moorage_protocol.model.events import Queued
 from moorage_protocol.model.ranges import Entry
 
-_RULES = by_event(jobs, suspensions, workers) | OWN_RULES
+_RULES = by_event(jobs, nodes, suspensions, workers) | OWN_RULES
 
 
 def _is_saturated(cluster: Cluster, session_id: str) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from moorage.core.policy import absences, quotas
+from moorage.core.policy import absences, pool_offers, quotas
 from moorage.core.policy import suspension_costs as costs
 from moorage.core.policy.eligibility import Demand, capable, demand
 from moorage.core.policy.placement import preemption
@@ -47,6 +47,8 @@ class _Search:
             return False
         if not quotas.headroom_beside(cluster, work.tenant, self._holders).suffices(cluster, job):
             return True
+        if cluster.state.pools and pool_offers.may_grow_for(cluster, job):
+            return False
         lacking = work.gang.size if work.gang else 1
         for cls in absences.capable(cluster, job) if cluster.state.absent else classes:
             wanted = demand(cluster, job, cls)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from moorage.core.policy import absences, engine_gangs, gangs
+from moorage.core.policy import absences, engine_gangs, gangs, pool_offers
 from moorage.core.policy.eligibility import capable, could_hold, granted
 from moorage.core.state.cluster import Cluster
 from moorage.core.state.records import Job
@@ -59,6 +59,8 @@ def refusal(cluster: Cluster, job: Job) -> Outcome | None:
         could_run, miss = absences.judge(cluster, job)
         if could_run:
             return None
+    if cluster.state.pools and pool_offers.able(cluster, job):
+        return None
     sizes = ((digest, len(cls.members)) for digest, cls in cluster.known.classes.items())
     return Outcome("refused", fleet=tuple(sorted(sizes)), miss=miss)
 

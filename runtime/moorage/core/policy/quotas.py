@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from moorage.core.policy import absences, engine_gangs, gangs
+from moorage.core.policy import absences, engine_gangs, gangs, pool_offers
 from moorage.core.policy import suspension_costs as costs
 from moorage.core.policy.eligibility import capable, demand
 from moorage.core.policy.future_capacity import will_have_room
@@ -172,11 +172,19 @@ def beyond(cluster: Cluster, job: Job) -> Miss | None:
     most, job = _beside(account, 0, 0), engine_gangs.standing_in(cluster, job)
     classes = (absences.capable if cluster.state.absent else capable)(cluster, job)
     admitted = [cls for cls in classes if most.admits(cluster, job, cls)]
-    if not _are_enough(cluster.known, job, classes) or _are_enough(cluster.known, job, admitted):
+    if _are_enough(cluster.known, job, admitted):
         return None
-    cls = next(cls for cls in classes if cls not in admitted)
-    wanted = demand(cluster, job, cls)
-    gpus, memory = amounts(job, wanted.hold, wanted.memory, cls.report.device.memory)
+    wants = [
+        (pool_offers.demand(cluster, job, report), report)
+        for report in map(pool_offers.report_of, pool_offers.able(cluster, job))
+    ]
+    if _are_enough(cluster.known, job, classes):
+        cls = next(cls for cls in classes if cls not in admitted)
+        wants.insert(0, (demand(cluster, job, cls), cls.report))
+    taken = [amounts(job, want.hold, want.memory, report.device.memory) for want, report in wants]
+    if not taken or any(not g or (g <= most.gpus and m <= most.memory) for g, m in taken):
+        return None
+    gpus, memory = taken[0]
     if gpus > most.gpus:
         return Miss("quota of GPUs", f"{gpus / WHOLE:g}", str(account.allowance.gpus))
     return Miss("quota of memory", show_bytes(memory), show_bytes(most.memory))

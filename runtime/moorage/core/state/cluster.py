@@ -3,7 +3,7 @@
 import bisect
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from moorage.core.state import gang_ranks
 from moorage.core.state.buckets import Queue
@@ -23,7 +23,7 @@ from moorage.core.state.suspensions import Suspensions
 from moorage.core.state.tenant_usage import Accounts
 from moorage.core.state.worker_index import Fleet, WorkerClass
 from moorage_protocol.model.ranges import AttemptsSucceeded
-from moorage_protocol.model.work import RETURNED, Ending, Phase
+from moorage_protocol.model.work import RETURNED, WAITING, Ending, Phase
 
 NEXT_PHASES: dict[Phase, tuple[Phase | None, ...]] = {  # None: finished.
     "blocked": ("queued", "held", None),
@@ -87,6 +87,12 @@ class Cluster:
         load = self.fleet.loads.get(worker)
         job = (load.jobs.get(ticket) or load.suspended.get(ticket)) if load else None
         return job if job and job.work.id == job_id else None
+
+    def review_waiting(self, jobs: Iterable[Job] | None = None) -> None:
+        """Work that was accepted may no longer be able to run anywhere."""
+        for job in self.state.jobs.values() if jobs is None else jobs:
+            if job.phase in WAITING and not job.work.wait and not job.work.traits.runs_in_parent:
+                job.to_review, self.to_review[job.work.id] = True, None
 
     def holder_of(self, credential: str) -> Job | None:
         """The job that it stands for, while its attempt runs."""
@@ -197,6 +203,9 @@ class Cluster:
         attempt, work = job.attempts[-1], job.work
         load = self.fleet.loads[worker or attempt.placed.workers[0]]
         counts = self.fleet.release(load, job, attempt)
+        if (node := self.state.nodes.get(load.worker.offer.node)) and ending.status != "parked":
+            node.active = self.state.time
+            self.state.pools[node.pool].failures *= ending.status != "succeeded"
         if gang := work.gang:
             attempt.ranks = (attempt.ranks or {}) | {worker: ending}
             if len(attempt.ranks) < gang.size:

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct, field
 
 from moorage.core.state.parameters import CURRENT, RELEASED, Parameters
+from moorage.core.state.pools import Node, PoolState
 from moorage.core.state.suspensions import Suspension, Suspensions
 from moorage_protocol.capabilities.kernel_checks import ValidationStamp
 from moorage_protocol.capabilities.needs import Needs
@@ -321,6 +322,8 @@ class State(Struct):
     """By tenant: the latest request that erased anything of it, a prompt, and all of it."""
     purged: dict[str, int] = field(default_factory=dict)
     """By worker: the latest request for which it has dropped its copies."""
+    pools: dict[str, PoolState] = field(default_factory=dict)
+    nodes: dict[str, Node] = field(default_factory=dict)
 
     @property
     def parameters(self) -> Parameters:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from moorage import settings
 from moorage.simulation.inputs import files
+from moorage.simulation.inputs.pools import HOST_CPUS, HOST_MEMORY, SimulatedPool, read_pool
 from moorage_protocol.capabilities import BackendMechanismCapabilities, SessionCapabilities
 from moorage_protocol.capabilities.engine_features import (
     StateResidencyMechanism,
@@ -24,7 +25,6 @@ from moorage_protocol.capabilities.needs import read_count, read_labels, read_te
 from moorage_protocol.capabilities.worker_report import Report
 from moorage_protocol.errors import InvalidValue, unknown
 from moorage_protocol.format.units import parse_bytes, show_bytes
-from moorage_protocol.limits import GIB
 from moorage_protocol.model.inference import VIRTUAL_DRIVER
 from moorage_protocol.model.tenants import Allowance
 from moorage_protocol.record import Pairs
@@ -48,10 +48,14 @@ class Machine(NamedTuple):
 class SimulatedFleet:
     machines: list[Machine]
     allowances: dict[str, Allowance] = field(default_factory=dict)
+    pools: list[SimulatedPool] = field(default_factory=list)
+    keeps_workers: bool = False
+    """Its file says nothing of workers, so a log's own are kept."""
 
     def __str__(self) -> str:
         models = Counter(machine.report.device.model for machine in self.machines)
-        return ", ".join(f"{count} x {model}" for model, count in models.items())
+        counts = (f"{count} x {model}" for model, count in models.items())
+        return ", ".join([*counts, *map(str, self.pools)])
 
 
 class _Group(NamedTuple):
@@ -60,8 +64,8 @@ class _Group(NamedTuple):
     gpus_per_host: int = 8
     labels: Pairs = ()
     memory_limit: int = 0
-    cpus: int = 64
-    host_memory: int = 512 * GIB
+    cpus: int = HOST_CPUS
+    host_memory: int = HOST_MEMORY
 
 
 def _machines(groups: list[_Group]) -> Iterator[Machine]:
@@ -164,6 +168,13 @@ class _FleetFile:
                 settings.read_tenants({name: given}, "tenants")
             yield from settings.read_tenants({name: given}, "tenants")
 
+    def _pools(self, table: object, start: int) -> Iterator[SimulatedPool]:
+        if not isinstance(table, dict):
+            raise InvalidValue("give each pool a table, as in [pools.h100]")
+        for name, given in sorted(table.items()):
+            self._seek(name, start)
+            yield read_pool(name, given)
+
     def read(self) -> SimulatedFleet:
         try:
             table = tomllib.loads(self._text)
@@ -171,10 +182,14 @@ class _FleetFile:
             raise InvalidValue(f"{self._path} is not valid TOML: {error}") from None
         groups: list[_Group] = []
         allowances: dict[str, Allowance] = {}
+        pools: list[SimulatedPool] = []
         try:
-            for key, written, value in self._entries(table, ("workers", "tenants"), 0):
+            for key, written, value in self._entries(table, ("workers", "pools", "tenants"), 0):
                 if key == "tenants":
                     allowances.update(self._tenants(value, self._line))
+                    continue
+                if key == "pools":
+                    pools += self._pools(value, self._line)
                     continue
                 for index, entry in enumerate(value if isinstance(value, list) else [value]):
                     groups.append(self._group(entry, self._seek(written, 0, index)))
@@ -182,11 +197,12 @@ class _FleetFile:
                         raise InvalidValue(f"a fleet has at most {MAX_FLEET:,} GPUs")
         except InvalidValue as error:
             raise files.at_line(self._path, self._line + 1, error) from None
-        return SimulatedFleet(list(_machines(groups)), allowances)
+        keeps_workers = "workers" not in map(_spelt, table)
+        return SimulatedFleet(list(_machines(groups)), allowances, pools, keeps_workers)
 
 
 def read_fleet(given: str) -> SimulatedFleet:
-    """From a list like 8xh100,4xt4, or from a file, which may have only tenants, and no workers."""
+    """From a list like 8xh100,4xt4, or from a file, which may have only pools or tenants."""
     if "." in given or "/" in given or Path(given[:200]).is_file():
         return _FleetFile(Path(given).expanduser()).read()
     counts = Counter(settings.read_gpus(given, "--fleet"))

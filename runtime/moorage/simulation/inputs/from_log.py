@@ -12,6 +12,7 @@ from moorage.core.state.apply import apply
 from moorage.core.state.cluster import Cluster
 from moorage.core.state.records import Inconsistent
 from moorage.simulation.inputs.fleets import Machine, SimulatedFleet
+from moorage.simulation.inputs.pools import LoggedPools
 from moorage.simulation.output.metrics import Tally
 from moorage.simulation.output.results import Figures, figures
 from moorage.simulation.settings import SimulationSettings
@@ -54,7 +55,8 @@ class _Reading:
         self._limit = limit
         self._cluster = Cluster()
         self._state = self._cluster.state
-        self._tally = Tally(self._state)
+        self._tally = Tally(self._cluster)
+        self._pools = LoggedPools(self._state)
         self._origin_ms: int | None = None
         self._now = 0
         self._submitted: dict[str, tuple[int, Work]] = {}
@@ -95,7 +97,12 @@ class _Reading:
             case e.WorkerAdmitted(offer=offer):
                 report = self._state.reports[offer.report]
                 report = replace(report, device=replace(report.device, simulated=True))
-                self._machines[offer.name] = Machine(offer.name, offer.host, report)
+                if offer.node:
+                    self._pools.note_worker(offer, report)
+                else:
+                    self._machines[offer.name] = Machine(offer.name, offer.host, report)
+            case e.PoolsSet():
+                self._pools.note_settings(event)
             case e.AllowanceSet(tenant, allowance):
                 self._allowances.pop(tenant, None)
                 if allowance:
@@ -159,9 +166,13 @@ class _Reading:
             notes.append(f"Left out of both columns, with the devices they held: {left_out}.")
         notes += (f"{_ASSUMED[key]}: {plural(n, 'job')}." for key, n in self._assumed.items() if n)
         notes += ["The last weights and quotas apply from the start."] * bool(self._allowances)
+        pools = list(self._pools.simulated())
+        if pools and own_fleet:
+            notes.append("Each pool has its last settings from the start, and its median startup.")
         notes.append(
-            "Each worker that the log names counts as present throughout. Faults and drains are "
-            "not replayed: a job takes the time, and has the result, of its last attempt."
+            f"Each {'permanent ' * bool(pools)}worker that the log names counts as present "
+            "throughout. Faults and drains are not replayed: a job takes the time, and has the "
+            "result, of its last attempt."
         )
         self._tally.finish(self._now)
         state = self._state
@@ -169,7 +180,7 @@ class _Reading:
         reserve_after = state.reserve_after_ms / 1000 if state.policy > 1 else RESERVE_AFTER_SECONDS
         return LoggedWorkload(
             Workload(tasks, notes=notes),
-            SimulatedFleet(list(self._machines.values()), self._allowances),
+            SimulatedFleet(list(self._machines.values()), self._allowances, pools),
             SimulationSettings(state.policy, state.routing, reserve_after),
             figures(self._tally, list(self._machines)),
             self._tally,

@@ -4,8 +4,10 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from moorage.core.policy import pool_offers
 from moorage.core.policy.eligibility import shortfalls
-from moorage.core.state.records import State
+from moorage.core.state.cluster import Cluster
+from moorage.simulation.output.node_times import NodeTimes
 from moorage_protocol.model import events as e
 from moorage_protocol.model.work import Ending, Outcome, Work
 
@@ -39,8 +41,9 @@ class _Open:
 class Tally:
     """Times are microseconds."""
 
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self._state = cluster, cluster.state
+        self.nodes = NodeTimes(cluster.state)
         self._open: dict[str, _Open] = {}
         self.end = 0
         self.submitted: Counter[str] = Counter()
@@ -61,10 +64,14 @@ class Tally:
 
     def see(self, now: int, event: e.Event) -> None:
         """Call this before the event is applied. Jobs whose submission it missed do not count."""
+        if isinstance(event, e.NodeOrdered):  # It names a job, but is not that job's event.
+            self.nodes.see(now, event)
+            return
         if isinstance(event, e.JobSubmitted):
             self._open[event.work.id] = _Open(event.work, now, now)
             self.submitted[event.work.tenant] += 1
         elif not (job := self._open.get(getattr(event, "job", ""))):
+            self.nodes.see(now, event)
             return
         elif isinstance(event, e.Placed) and event.hold != "reader":
             job.placed, job.placed_at, job.ending = event, now, None
@@ -144,16 +151,22 @@ class Tally:
             self.lost += job.attempt_micros
         self.working.append(MeasuredSpan(start, now, share * len(placed.workers)))
         for worker in placed.workers:
-            self.busy[worker] += share * (now - start)
+            if pool := self.nodes.pool_by_worker.get(worker):
+                self.nodes.busy[pool] += share * (now - start)
+            else:
+                self.busy[worker] += share * (now - start)
             self.tenant_busy[job.work.tenant] += share * (now - start)
 
     def _missing(self, job_id: str, outcome: Outcome) -> list[str]:
-        """What the class of worker that comes closest lacks, or else the quota or the gang."""
+        """What the closest class of worker or pool lacks, or else the quota or the gang."""
         state, job = self._state, self._state.jobs[job_id]
         verdicts = state.verdicts[job.work.needs]
         lacks = [
             sorted({m.need for m in verdicts[kind] + shortfalls(state, job, state.reports[kind])})
             for kind, _ in outcome.fleet
         ]
+        if not (outcome.miss and outcome.miss.need.startswith("quota")):
+            misses = (pool_offers.misses(self._cluster, job, each) for each in state.pools.values())
+            lacks += (sorted({miss.need for miss in each}) for each in misses)
         closest = min(lacks, key=lambda needs: (len(needs), needs), default=[])
         return closest or [outcome.miss.need if outcome.miss else "workers"]

@@ -53,7 +53,9 @@ def _over_time(
     if actual and result.actual:
         runs.append((actual, result.actual.workers, "actual", _ACTUAL))
     for run, workers, label, colour in runs:
-        used = np.array(_means(run.working, end)) / max(workers, 1)
+        paid = [MeasuredSpan(n.start, n.end, n.pool.workers) for n in run.nodes.paid(run.end)]
+        present = workers + np.array(_means(paid, end))
+        used = np.array(_means(run.working, end)) / np.where(present > 0, present, 1)
         for axes, values in ((busy, used), (queue, np.array(_means(run.waiting, end)))):
             axes.stairs(values, edges, color=colour, label=label, linewidth=1.5, baseline=None)
             if run is tally:
@@ -94,9 +96,11 @@ def _waits(axes: Axes, tally: Tally, actual: Tally | None) -> None:
 
 def _workers(axes: Axes, result: SimulationResult) -> None:
     shares = [seconds / (result.seconds or 1) for seconds in result.busy_seconds.values()]
+    shares += (pool.utilisation for pool in result.pools.values())
+    names = [*result.busy_seconds, *(f"pool {name}" for name in result.pools)]
     if len(shares) <= _MOST_NAMED:
-        axes.bar(list(result.busy_seconds), shares, alpha=0.8)
-        axes.set_xticks(range(len(shares)), result.busy_seconds, rotation=30, ha="right")
+        axes.bar(names, shares, alpha=0.8)
+        axes.set_xticks(range(len(shares)), names, rotation=30, ha="right")
     else:
         axes.stairs(sorted(shares, reverse=True), fill=True, alpha=0.8)
         axes.set(xlabel="workers, the busiest first", xlim=(0, len(shares)))

@@ -18,17 +18,18 @@ def _spread(spread: Spread | None) -> str:
     return " / ".join(map(_time, (spread.p50, spread.p95, spread.max))) if spread else "-"
 
 
-def _rows(figures: Figures, tenants: bool) -> Iterator[tuple[str, str]]:
+def _rows(figures: Figures, tenants: bool, has_pools: bool) -> Iterator[tuple[str, str]]:
     outcomes = ", ".join(f"{count:,} {state}" for state, count in figures.outcomes.items())
-    yield "workers", f"{figures.workers:,}"
+    yield "permanent workers" if has_pools else "workers", f"{figures.workers:,}"
     yield "jobs", outcomes
     yield "all done after", _time(figures.seconds)
     yield "utilisation", f"{figures.utilisation:.1%}"
     if figures.max_load_ratio:
         yield "busiest worker", f"{figures.max_load_ratio:.2f} x the mean"
     yield "wait p50 / p95 / max", _spread(figures.wait)
+    used = sum(tenant.device_seconds for tenant in figures.tenants.values())
     for name, tenant in figures.tenants.items() if tenants else ():
-        share = tenant.device_seconds / (sum(figures.busy_seconds.values()) or 1)
+        share = tenant.device_seconds / (used or 1)
         yield f"  of {name}", f"{_spread(tenant.wait)} ({share:.0%} of device time)"
     if 1 < len(figures.wait_by_priority) <= _MOST_PRIORITIES:
         for priority, wait in figures.wait_by_priority.items():
@@ -40,6 +41,12 @@ def _rows(figures: Figures, tenants: bool) -> Iterator[tuple[str, str]]:
         yield "GPU-hours lost to those", f"{figures.lost_device_seconds / 3600:,.2f}"
     for need, count in figures.refusals.items():
         yield f"refused for {need}", f"{count:,}"
+    if figures.pools:
+        yield "cost of the pools", f"{figures.cost:,.2f}"
+    for name, pool in figures.pools.items():
+        yield f"  {name}: nodes ordered", f"{pool.nodes:,} (at most {pool.peak_nodes:,} at once)"
+        yield f"  {name}: node-hours", f"{pool.node_hours:,.2f} ({pool.utilisation:.0%} busy)"
+        yield f"  {name}: cost", f"{pool.cost:,.2f}"
 
 
 def heading(result: SimulationResult) -> str:
@@ -50,7 +57,8 @@ def heading(result: SimulationResult) -> str:
 
 def summary(result: SimulationResult) -> str:
     tenants = len(result.tenants) > 1
-    simulated = dict(_rows(result, tenants))
+    has_pools = bool(result.pools or (result.actual and result.actual.pools))
+    simulated = dict(_rows(result, tenants, has_pools))
     if result.time_to_first_token:
         simulated["first token p50 / p95 / max"] = _spread(result.time_to_first_token)
     if result.hit_rate is not None:
@@ -58,7 +66,7 @@ def summary(result: SimulationResult) -> str:
         simulated["cache hit rate"] = f"{result.hit_rate:.1%} of blocks ({pooled})"
     columns = [simulated]
     if result.actual:
-        actual = dict(_rows(result.actual, tenants))
+        actual = dict(_rows(result.actual, tenants, has_pools))
         columns = [{"": "SIMULATED"} | simulated, {"": "ACTUAL"} | actual]
     labels = dict.fromkeys(label for column in columns for label in column)
     table = [[label, *(column.get(label, "-") for column in columns)] for label in labels]

@@ -18,7 +18,9 @@ from moorage.core.state.records import Job
 from moorage.core.state.worker_index import Load
 
 
-def _of_gangs(cluster: Cluster, merged: MergedBucket, left: Headroom, near: Load | None) -> Job | None:
+def _of_gangs(
+    cluster: Cluster, merged: MergedBucket, left: Headroom, near: Load | None
+) -> Job | None:
     def can_start(memory: int, cpus: int, host_memory: int) -> object:
         job = replace(head, work=replace(work, memory=memory, cpus=cpus, host_memory=host_memory))
         return gangs.choose(cluster, 0, job, left.classes(cluster, job), near)

@@ -99,7 +99,9 @@ def for_bucket(
         return _plain_share(cluster, cause, bucket, job)
     left = quotas.headroom_of(cluster, job or bucket.head) if limited else UNLIMITED
     if type(bucket) is MergedBucket:
-        shape = Shape.of(job := job or merged_buckets.first_anywhere(cluster, bucket, left) or bucket.head)
+        shape = Shape.of(
+            job := job or merged_buckets.first_anywhere(cluster, bucket, left) or bucket.head
+        )
     job = job or bucket.head
     if shape.engine is not None:
         return turn_routing.choose(cluster, cause, job, left)

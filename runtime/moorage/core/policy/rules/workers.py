@@ -6,6 +6,7 @@ from moorage.core.policy.outcomes import (
     verdicts,
 )
 from moorage.core.policy.rules.jobs import settle
+from moorage.core.policy.scaling import nodes
 from moorage.core.state.cluster import Cluster
 from moorage.core.state.records import Inconsistent
 from moorage_protocol.format.units import show_bytes
@@ -55,6 +56,11 @@ def on_offered(cluster: Cluster, event: e.WorkerOffered, cause: int) -> Decision
     offer = event.offer
     if objection := _objection(cluster, offer):
         yield e.WorkerRejected(cause, offer.incarnation, objection)
+        return
+    if offer.node and (objection := nodes.objection(cluster, offer)):
+        yield e.WorkerRejected(cause, offer.incarnation, objection)
+        if offer.node in cluster.state.nodes:
+            yield from nodes.fail(cluster, cause, offer.node, objection)
         return
     before = cluster.state.workers.get(offer.name)
     if before and before.offer.incarnation != offer.incarnation:

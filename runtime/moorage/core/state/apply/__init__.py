@@ -1,13 +1,22 @@
 """`apply`: the one way in which a state and its indexes change."""
 
 from moorage.core.event_table import by_event
-from moorage.core.state.apply import chats, jobs, ranges, sessions, settings, suspensions, workers
+from moorage.core.state.apply import (
+    chats,
+    jobs,
+    pools,
+    ranges,
+    sessions,
+    settings,
+    suspensions,
+    workers,
+)
 from moorage.core.state.cluster import Cluster
 from moorage.core.state.records import Inconsistent
 from moorage_protocol.model import events as e
 from moorage_protocol.model.ranges import FACTS, Entry
 
-_APPLY = by_event(chats, jobs, ranges, sessions, settings, suspensions, workers)
+_APPLY = by_event(chats, jobs, pools, ranges, sessions, settings, suspensions, workers)
 """On other events only later decisions, or workers, act."""
 _FACTS = frozenset((*e.Fact.__subclasses__(), *FACTS))
 

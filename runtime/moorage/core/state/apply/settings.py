@@ -26,6 +26,8 @@ def on_started(cluster: Cluster, event: e.CoordinatorStarted) -> None:
     cluster.state.expiry_from = max(cluster.state.expiry_from, event.expiry_from)
     cluster.state.lease_ms, cluster.state.retention_ms = event.lease_ms, event.retention_ms
     cluster.state.reserve_after_ms, cluster.state.routing = event.reserve_after_ms, event.routing
+    for pool in cluster.state.pools.values():  # Its image may have been changed.
+        pool.found = None
     for load in cluster.fleet.loads.values():
         if load.worker.phase == "present":
             load.worker.phase = "rejoining"

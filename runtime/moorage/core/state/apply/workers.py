@@ -3,10 +3,10 @@
 from msgspec.structs import replace
 
 from moorage.core.state import worker_faults
+from moorage.core.state.apply import pools
 from moorage.core.state.cluster import Cluster
 from moorage.core.state.records import Absent, Inconsistent, Worker
 from moorage_protocol.model import events as e
-from moorage_protocol.model.work import WAITING
 
 
 def _replace(cluster: Cluster, worker: Worker) -> None:
@@ -21,18 +21,23 @@ def _replace(cluster: Cluster, worker: Worker) -> None:
 
 def on_admitted(cluster: Cluster, event: e.WorkerAdmitted) -> None:
     worker = Worker(event.offer, "present", event.offer.available)
-    if before := cluster.state.workers.get(event.offer.name):
+    before = cluster.state.workers.get(event.offer.name)
+    if before and before.offer.node == event.offer.node:
         worker.drained, worker.quarantine = before.drained, before.quarantine
         worker.faults, worker.strikes, worker.spell = before.faults, before.strikes, before.spell
     worker.quarantine = cluster.state.quarantined.pop(event.offer.name, worker.quarantine)
     cluster.state.absent.pop(event.offer.name, None)
     cluster.known_cache = None
+    if event.offer.node in cluster.state.nodes:  # A reader of the fleet alone has none.
+        pools.join(cluster, worker)
     _replace(cluster, worker)
 
 
 def on_drain(cluster: Cluster, event: e.DrainRequested) -> None:
     load = cluster.fleet.loads[event.worker]
-    load.worker.drained = not event.undo
+    node = cluster.state.nodes.get(load.worker.offer.node)
+    is_given_back = bool(load.worker.offer.node) and not (node and node.is_wanted)
+    load.worker.drained = not event.undo or is_given_back
     if event.undo:
         load.worker.quarantine = ""
         worker_faults.forgive(load.worker)
@@ -58,6 +63,12 @@ def on_overdue(cluster: Cluster, event: e.WorkerOverdue) -> None:
     cluster.granted.clear()
     cluster.queue.wake()
     state, worker = cluster.state, cluster.state.workers.pop(event.worker)
+    if worker.offer.node:  # Nothing waits for it: its pool can start another.
+        cluster.known_cache = None
+        state.purged.pop(event.worker, None)
+        gangs = (bucket for bucket in cluster.queue.all() if bucket.head.work.gang)
+        cluster.review_waiting(job for bucket in gangs for job in bucket.jobs.values())
+        return
     if worker.quarantine:
         state.quarantined[event.worker] = worker.quarantine
     state.absent[event.worker], cluster.known_cache = Absent(worker.offer, state.time), None
@@ -72,9 +83,8 @@ def on_retired(cluster: Cluster, event: e.WorkersRetired) -> None:
         del state.absent[name]
         state.quarantined.pop(name, None)
         state.purged.pop(name, None)
-    for job in state.jobs.values() if event.by else ():
-        if job.phase in WAITING and not job.work.wait and not job.work.traits.runs_in_parent:
-            job.to_review, cluster.to_review[job.work.id] = True, None
+    if event.by:
+        cluster.review_waiting()
 
 
 def on_memory(cluster: Cluster, event: e.MemoryChanged) -> None:

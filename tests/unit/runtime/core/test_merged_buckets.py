@@ -61,7 +61,7 @@ def play(seed, restores=False):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_pools_change_no_placement(monkeypatch, seed):
+def test_merged_buckets_change_no_placement(monkeypatch, seed):
     placed, most = play(seed)
     assert play(seed, restores=True)[0] == placed
     monkeypatch.setattr(parameters.CURRENT, "most_buckets", 10**6)

@@ -1,0 +1,1 @@
+"""Carrying out what the policy decides about pools, through their providers."""

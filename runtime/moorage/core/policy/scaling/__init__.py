@@ -1,0 +1,1 @@
+"""The policy for pools: which nodes to order, and which to give back."""
