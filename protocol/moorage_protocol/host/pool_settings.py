@@ -20,7 +20,8 @@ from moorage_protocol.capabilities.weight_formats import (
 )
 from moorage_protocol.capabilities.worker_report import Device, Report
 from moorage_protocol.errors import InvalidValue, unknown
-from moorage_protocol.format.units import parse_bytes, parse_seconds
+from moorage_protocol.format.units import parse_bytes, parse_seconds, show_bytes
+from moorage_protocol.limits import MIB
 from moorage_protocol.model.pools import LABEL, Pool
 from moorage_protocol.record import Record
 
@@ -67,6 +68,14 @@ def _milliseconds(value: object, name: str) -> int:
     return math.ceil(parse_seconds(value, name) * 1000)
 
 
+def _memory(value: object, name: str) -> int:
+    if (size := parse_bytes(value, name)) < 64 * MIB:
+        raise InvalidValue(
+            f'{name}: {value!r} is only {show_bytes(size)}. Give a unit, as in "16GiB".'
+        )
+    return size
+
+
 def _wait(value: object, name: str) -> int:
     return 0 if re.fullmatch(r"0(\.0)? ?[sm]?", str(value)) else _milliseconds(value, name)
 
@@ -81,7 +90,7 @@ _PROVIDERS = {
 _READERS: dict[str, Callable[[Any, str], Any]] = {
     **dict.fromkeys(("provider", "gpu", "namespace", *_PATHS), read_text),
     **dict.fromkeys(("gpus", "cpus", "min", "max"), read_count),
-    **dict.fromkeys(("memory", "host_memory"), parse_bytes),
+    **dict.fromkeys(("memory", "host_memory"), _memory),
     **dict.fromkeys(("idle", "start_timeout"), _milliseconds),
     "wait": _wait,
     **dict.fromkeys(("args", "worker_args", "start", "stop"), _words),
@@ -100,13 +109,12 @@ def _mechanisms(profile: DeviceProfile) -> BackendMechanismCapabilities:
 
 
 def _device(gpu: str, memory: int) -> Device:
-    if gpu.lower() in GPU_NAMES:
-        card = simulated_device(gpu)
+    cards = {name: simulated_device(name) for name in GPU_NAMES}
+    if card := (cards | {card.model.lower(): card for card in cards.values()}).get(gpu.lower()):
         memory = memory or card.memory
         return replace(card, simulated=False, memory=memory, mechanisms=_mechanisms(card.profile))
     if gpu and not memory:
-        known = ", ".join(GPU_NAMES)
-        raise InvalidValue(f"give the memory of {gpu!r} too. That is known only of {known}.")
+        raise InvalidValue(f"{unknown('GPU', gpu, cards)} For another, give its memory too.")
     profile = DeviceProfile.conservative("cuda" if gpu else "numpy")
     return Device(gpu or "CPU", profile, _mechanisms(profile), memory, gpu=bool(gpu))
 
@@ -129,14 +137,15 @@ def _pool(name: str, table: Mapping[str, object], is_real: bool) -> PoolSettings
     given: dict[str, Any] = {}
     for written, value in table.items():
         if (key := written.lower().replace("-", "_")) not in _READERS:
-            raise unknown("setting", written, _READERS)
+            meant = [known for known in _READERS if key.startswith(f"{known}_")]
+            raise unknown("setting", written, meant or _READERS)
         if key in given:
             raise InvalidValue(f"{key} is given twice")
         given[key] = _READERS[key](value, key)
     if lacking := [key for key in ("max", *["provider"] * is_real) if key not in given]:
         raise InvalidValue(f"give its {' and '.join(lacking)}")
     if not given.get("min", 0) <= given["max"] <= MOST_NODES:
-        raise InvalidValue(f"max must be from its min to {MOST_NODES:,}")
+        raise InvalidValue(f"max must be from its min, {given.get('min', 0)}, to {MOST_NODES:,}")
     if "gpus" in given and "gpu" not in given:
         raise InvalidValue('gpus: say which they are, as in gpu = "h100"')
     if not 1 <= (workers := given.get("gpus", 1)) <= MOST_WORKERS:

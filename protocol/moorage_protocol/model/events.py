@@ -112,7 +112,7 @@ class PoolsReviewed(Fact, frozen=True):
 
 
 class NodeFailed(Fact, frozen=True):
-    """Its provider could not start it, or no longer has it."""
+    """Its provider could not start it, no longer has it, or cannot stop it."""
 
     node: str
     problem: str

@@ -77,7 +77,7 @@ class PoolInfo(View, frozen=True):
     """Of all its nodes so far, each from its order to its end."""
     nodes: tuple[NodeInfo, ...]
     problem: str
-    """Why it last failed, unless a node has started since."""
+    """Why a node cannot be stopped, or else why it last failed, unless one has started since."""
     until: int | None
     """It is not tried before this time."""
 

@@ -14,7 +14,7 @@ echo "$1" >>started
 MOORAGE_CONFIG=/dev/null {worker} --dir state --simulate 2xt4 >"$1.log" 2>&1 &
 echo $! >"$1.pid"
 """
-STOP = '[ ! -e "$1.pid" ] || kill "$(cat "$1.pid")" 2>/dev/null; true'
+STOP = '[ -e sold-out ] && exit 4; [ ! -e "$1.pid" ] || kill "$(cat "$1.pid")" 2>/dev/null; true'
 
 
 @contextlib.contextmanager
@@ -46,6 +46,7 @@ def test_nodes_come_and_go_with_the_work_across_a_crash(tmp_path):
         assert nested.result(60) == 32
         until(lambda: not client.pools()[0].nodes)
         (first,) = (tmp_path / "started").read_text().split()
+        until(lambda: not client.workers(absent=True), 20)
         until(lambda: is_gone(int((tmp_path / f"{first}.pid").read_text())))
         assert session.call("copy").result(60) == [7]
         session.close()
@@ -60,5 +61,5 @@ def test_a_provider_that_fails_is_named_in_the_explanation(tmp_path):
         start()
         job = daemons.connect().submit(pow, 2, 3)
         until(lambda: "sh exited with status 3: no capacity" in str(job.explain()))
-        assert "backs off: sh exited with status 3" in cli("pools", dir=daemons.dir).stdout
+        until(lambda: "cannot stop lab-" in cli("pools", dir=daemons.dir).stdout)
         job.cancel()

@@ -329,7 +329,9 @@ class WorkerHandler:
     def expire_leases(self, now: float, lease: float) -> None:
         self._heard = {n: at for n, at in self._heard.items() if n in self._cluster.state.workers}
         for name, worker in list(self._cluster.state.workers.items()):
-            if now - self._heard.setdefault(name, now) > lease:
+            node, nodes = worker.offer.node, self._cluster.state.nodes
+            has_ended = node and node not in nodes and worker.phase == "away"
+            if now - self._heard.setdefault(name, now) > lease or has_ended:
                 if worker.phase == "away":
                     self._record(e.WorkerOverdue(name))
                 else:

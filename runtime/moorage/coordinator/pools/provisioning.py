@@ -66,9 +66,12 @@ class Provisioning:
             self._record(e.PoolsReviewed())
         for name, node in list(self._state.nodes.items()):
             if node.phase == "released" and node.pool not in self._list_at:
-                log.warning("stop the node %s yourself: its pool is not in the settings", name)
-                self._end(name)
+                self._cannot_stop(name, "put its pool's table back, with max = 0")
         self._is_due = True
+
+    def _cannot_stop(self, name: str, problem: str) -> None:
+        if (node := self._state.nodes.get(name)) and not node.problem:
+            self._record(e.NodeFailed(name, f"cannot stop {name}: {problem}"))
 
     def _end(self, name: str) -> None:
         self._record(e.NodeEnded(name))
@@ -81,10 +84,11 @@ class Provisioning:
             log.warning("the pool %s cannot %s %s: %s", pool, action, name or "its nodes", problem)
         if action == "start":
             self._started[name] = now
-            if problem:
+            if problem and self._state.nodes[name].is_wanted:
                 self._record(e.NodeFailed(name, problem))
         elif action == "stop" and problem:
             self._stop_at[name] = now + _RETRY_SECONDS
+            self._cannot_stop(name, problem)
         elif action == "stop":
             self._stop_at.pop(name, None)
             self._strays.discard(name)

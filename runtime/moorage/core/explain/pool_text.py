@@ -33,7 +33,7 @@ def _outlook(cluster: Cluster, job: Job, known: PoolState) -> str:
         return f"has its maximum of {plural(known.most, 'node')}"
     if has_to_wait(cluster, job, known):
         return f"may start a node for it in {_ago(state, job.time + known.pool.wait_ms)}"
-    return "could run it"
+    return "could start a node for it"
 
 
 def verdict(pool: str, misses: tuple[Miss, ...]) -> str:
@@ -44,7 +44,9 @@ def verdict(pool: str, misses: tuple[Miss, ...]) -> str:
 def reasons(cluster: Cluster, job: Job) -> Iterator[str]:
     """For a job that waits, or was just refused."""
     for name, known in cluster.state.pools.items():
-        if misses := pool_offers.misses(cluster, job, known):
+        if not known.most:
+            yield f"The pool {name} may have no nodes."
+        elif misses := pool_offers.misses(cluster, job, known):
             yield verdict(name, misses)
         elif job.work.id in cluster.state.jobs:
             yield f"The pool {name} {_outlook(cluster, job, known)}."
@@ -61,6 +63,6 @@ def pool_infos(state: State) -> Iterator[PoolInfo]:
                 NodeInfo(n, node.phase, node.ordered, tuple(node.workers), node.job, node.why)
                 for n, node in own.items()
             ),
-            problem=known.problem,
+            problem=next((node.problem for node in own.values() if node.problem), known.problem),
             until=known.until if known.until > state.time else None,
         )

@@ -60,6 +60,8 @@ class Node(Struct, omit_defaults=True):
     """When one of them last joined, or ended an attempt."""
     why: str = ""
     """It was drained for this."""
+    problem: str = ""
+    """Why it is still there, though it is released."""
 
     @property
     def is_wanted(self) -> bool:

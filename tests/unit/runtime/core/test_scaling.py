@@ -148,6 +148,16 @@ def test_a_pool_that_fails_backs_off_and_the_next_is_used():
     assert core.review() == ["large"]
 
 
+def test_two_pools_that_never_deliver_do_not_keep_a_job_from_a_third():
+    core, ordered = Scaled(a=SMALL, b=SMALL | {"price": 2}, c=SMALL | {"price": 3}), []
+    core.submit("job")
+    for _ in range(4):
+        ordered += core.review()
+        core.review(900)
+        core.record(e.NodeEnded(*core.state.nodes))
+    assert ordered == [*"abca"]
+
+
 def test_a_worker_with_less_than_was_declared_is_turned_away():
     core = Scaled(large=LARGE)
     core.submit("job")
@@ -286,7 +296,9 @@ def test_needs_quotas_and_models_are_judged_by_the_pools_too():
         ({"price": "$2"}, "is not a plain number"),
         ({"price": float("nan")}, "is not a plain number"),
         ({"gpus": 2}, "say which they are"),
-        ({"gpu": "z9000"}, "give the memory of 'z9000' too"),
+        ({"gpu": "h10O"}, "Did you mean 'h100'. For another, give its memory"),
+        ({"gpu": "Tesla T4", "memory": 16}, "16 is only 16 B. Give a unit"),
+        ({"idle_timeout": "5m"}, "idle'?[.?]$"),
         ({"idel": "5m"}, "idle"),
     ],
 )

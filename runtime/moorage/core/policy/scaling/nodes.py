@@ -92,7 +92,9 @@ def _review_node(cluster: Cluster, cause: int, name: str, plan: Plan, wanted: in
         sessions = None if is_kept else _idle_sessions(cluster, name, since)
         for job in sessions or ():
             yield from parking.park(cause, job, "idle_node")
-        if sessions == []:
+        if sessions == [] and any(load.worker.phase == "away" for load in loads):
+            yield from fail(cluster, cause, name, "it has lost a worker")
+        elif sessions == []:
             yield from _drain(
                 cluster, cause, name, f"it was idle for {show_seconds(pool.idle_ms / 1000)}"
             )

@@ -193,10 +193,11 @@ class Plan:
             if allowed > 0 and (more := self._nodes_for(job, known, want)) is not None:
                 served = 1 if work.gang else min(alike, allowed, self._new_room(known).count(want))
                 price = more and more * known.pool.price / served
-                ways.append((more > 0, price, name, more, want, gpus, memory))
+                failed = known.until * (known.until > job.time)  # Since it came.
+                ways.append((more > 0, failed, price, name, more, want, gpus, memory))
         if not ways:
             return False
-        _, _, name, more, want, gpus, memory = min(ways)
+        *_, name, more, want, gpus, memory = min(ways)
         self._place(job, cluster.state.pools[name], more, want)
         self._left[work.tenant] = quotas.Headroom(left.gpus - gpus, left.memory - memory)
         return True

@@ -61,6 +61,11 @@ def on_drained(cluster: Cluster, event: e.NodeDrained) -> None:
             cluster.fleet.changed(load)
 
 
+def on_failed(cluster: Cluster, event: e.NodeFailed) -> None:
+    if (node := cluster.state.nodes[event.node]).phase == "released":
+        node.problem = event.problem
+
+
 def on_released(cluster: Cluster, event: e.NodeReleased) -> None:
     cluster.state.nodes[event.node].phase = "released"
 
