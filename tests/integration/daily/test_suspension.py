@@ -310,6 +310,17 @@ def test_a_drain_does_not_harm_a_suspended_session_that_cannot_be_saved(client):
         client.drain(worker, undo=True)
 
 
+def test_a_call_ends_with_a_session_that_is_cancelled_while_suspended(client, project):
+    session, mark = client.session(list), project / "began"
+    call = session.call(lambda _: (mark.touch(), time.sleep(600)))
+    until(mark.exists)
+    client.job(session.id).suspend()
+    client.job(session.id).cancel()
+    until(call.done)
+    assert call.info().state in ("cancelled", "failed")
+    assert client.submit(pow, 2, 3).result(30) == 8
+
+
 def test_a_calls_timeout_stands_still_with_its_session(client):
     with client.session(Slow, 0) as session:
         call = started(session.options(timeout=4).call("add", 2))

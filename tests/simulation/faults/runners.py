@@ -180,6 +180,9 @@ class Generation(Runner):
         self.end(STOPPED if call and ending in (CRASHED, TIMED_OUT) else ending)
 
     def end(self, ending):
+        if call := self._running:  # It was suspended in the middle of this.
+            self._running = None
+            self.worker.driver.report(call, STOPPED)
         super().end(ending)
         while self._calls:
             if call := self._calls.popleft():
