@@ -22,6 +22,7 @@ from tests.support.processes import (
     cli,
     cli_json,
     held_until,
+    is_gone,
     logged,
     nap_seconds,
     running,
@@ -361,7 +362,7 @@ def test_a_killed_worker_leaves_nothing_frozen(daemons, alone, project, retries)
     low, naps = napping(client.options(preemptible=True, retries=retries))
     started(client.options(priority=1).run(held_until(project / "go")))
     daemons.kill(worker)
-    until(lambda: not any(nap.is_running() and nap.status() != "zombie" for nap in naps))
+    until(lambda: all(is_gone(nap.pid) for nap in naps))
     daemons.worker()
     if retries == 0:
         assert isinstance(low.exception(), moorage.WorkerLost)

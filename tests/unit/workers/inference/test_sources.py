@@ -12,6 +12,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from moorage_protocol.model.inference import Serving
+from moorage_protocol.wire.messages import Reading
 from moorage_workers.inference.errors import Unavailable, Unsupported
 from moorage_workers.inference.models import download
 from moorage_workers.inference.models.download import describe, fetch, pin
@@ -251,10 +252,11 @@ def test_a_gguf_is_chosen_and_sized_without_a_download_and_then_needs_no_hub(hub
     folder.mkdir()
     probe_model.write(folder, "gguf").rename(folder / "m-Q4_K_M.gguf")
     (folder / "m-IQ4_K_M.gguf").write_bytes(b"another")
+    order = Reading(Serving(), b"", formats=("gguf",))
     with pytest.raises(Unavailable, match="several GGUF files"):
-        _pin(NAME, "", Serving(), ("gguf",))
+        _pin(NAME, "", order)
     (folder / "m-IQ4_K_M.gguf").rename(other := tmp_path / "other")
-    pinned = _pin(NAME, "", Serving(), ("gguf",))
+    pinned = _pin(NAME, "", order)
     assert (pinned.format, pinned.revision) == ("gguf", FIRST)
     other.rename(folder / "m-IQ4_K_M.gguf")
     assert list(checkpoints.locate(f"{NAME}:q4_k_m").weights) == ["m-Q4_K_M.gguf"]
@@ -266,5 +268,5 @@ def test_a_gguf_is_chosen_and_sized_without_a_download_and_then_needs_no_hub(hub
     (links := tmp_path / "links").mkdir()
     assert checkpoints.pinned(pinned).link(links, with_weights=True).read_bytes()[:4] == b"GGUF"
     hub.down = True
-    assert _pin(NAME, "", Serving(), ("gguf",)).fingerprint == pinned.fingerprint
+    assert _pin(NAME, "", order).fingerprint == pinned.fingerprint
     assert description.describe(pinned).family == "llama"
