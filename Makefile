@@ -7,10 +7,10 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Za-z ]* Version: *\(
 GPU_EXTRA := $(if $(CUDA),$(if $(filter 11 12,$(CUDA)),cuda12,cuda13))
 # The tests of a GPU measure and fill its memory, so they run one at a time.
 SIDE_BY_SIDE := $(if $(CUDA),,-n 3 --dist loadfile)
-PLAIN := 'not (heavy or granite or browser or postgres or namespaces or sanitizer or go)'
+PLAIN := 'not (heavy or granite or browser or postgres or bucket or namespaces or sanitizer or go)'
 REST := tests/integration/daily tests/integration/receipts tests/integration/isolation tests/integration/outages tests/integration/chats tests/unit/workers/inference tests/integration/web tests/integration/kernels tests/unit/protocol/nvrtc tests/unit/runtime/simulation tests/integration/docs tests/integration/client/test_ranges.py
 
-.PHONY: install demo docs reference test test-browser test-deploy test-examples test-faults test-granite
+.PHONY: install demo docs reference test test-browser test-bucket test-deploy test-examples test-faults test-granite
 .PHONY: test-namespaces test-postgres test-proofs test-sanitizer test-rest fuzz soak lint bench bench-peers bench-release bench-scale bench-text bench-engines
 
 # The tests start thousands of processes, which may be told not to write bytecode themselves.
@@ -49,7 +49,13 @@ test-postgres: install
 test-proofs: install
 	$(BIN)/python -m pytest -m go tests/integration/receipts
 
-test-namespaces: install
+.venv/seaweedfs/bin/weed: | $(BIN)/python
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/seaweedfs --channel conda-forge 'seaweedfs=4.18'
+
+test-bucket: install .venv/seaweedfs/bin/weed
+	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m bucket tests/integration/bucket
+
+test-namespaces: install .venv/seaweedfs/bin/weed
 	$(BIN)/python -m pytest -rP --show-capture=stdout -m namespaces tests/integration/namespaces
 
 test-deploy: install

@@ -16,6 +16,7 @@ from moorage_protocol.capabilities.needs import read_count, read_flag, read_labe
 from moorage_protocol.capabilities.worker_report import ISOLATION_LEVELS
 from moorage_protocol.errors import InvalidValue, unknown
 from moorage_protocol.format.units import parse_bytes, parse_seconds
+from moorage_protocol.host.bucket_url import parse_bucket_url
 from moorage_protocol.host.daemon_config import (
     ENGINE_PATIENCE_SECONDS,
     FAILOVER_AFTER_SECONDS,
@@ -68,6 +69,14 @@ def _store(value: object, name: str) -> str:
     if not isinstance(value, str) or not value.startswith(("postgresql://", "postgres://")):
         raise InvalidValue(f"{name}: give a URL such as postgresql://moorage@db/moorage")
     return value
+
+
+def _objects(value: object, name: str) -> str:
+    try:
+        parse_bucket_url(text := str(value).strip())
+    except InvalidValue as error:
+        raise InvalidValue(f"{name}: {error}") from None
+    return text
 
 
 def _file(value: object, name: str) -> str:
@@ -210,6 +219,7 @@ _READERS: dict[str, Callable[[Any, str], object]] = {
     "advertise": read_addresses,
     "store": _store,
     "shared": _place,
+    "objects": _objects,
     "failover_after": _lease,
     "run_as": read_name,
     "users": _users,
@@ -284,6 +294,7 @@ class Settings:
     advertise: tuple[str, ...] = ()
     store: str = field(default="", repr=False)
     shared: str = ""
+    objects: str = ""
     failover_after: float = FAILOVER_AFTER_SECONDS
     run_as: str = ""
     users: Pairs = ()
@@ -317,6 +328,7 @@ class Settings:
             advertise=self.advertise,
             store=self.store,
             shared=self.shared and os.path.abspath(self.shared),
+            objects=self.objects,
             failover_after=self.failover_after,
         )
 

@@ -45,6 +45,8 @@ class CoordinatorConfig(Record, frozen=True):
     """A PostgreSQL URL. Without one, the log is in the state directory."""
     shared: str = ""
     """The directory that all coordinators of that store mount."""
+    objects: str = ""
+    """The URL of a bucket. Without one, large payloads are files, unless the log names a bucket."""
     failover_after: float = FAILOVER_AFTER_SECONDS
     max_jobs: int = JOBS
     segment_events: int = SEGMENT_EVENTS

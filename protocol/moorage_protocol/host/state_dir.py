@@ -17,7 +17,7 @@ _SOCKET_PATH_LIMIT = 100
 _OWN = (
     *("log.sqlite", "log.sqlite-wal", "log.sqlite-shm", "store.json", "run"),
     *("signing.key", "transport.key", "secrets.key", "checkpoints", "payloads", "fetched"),
-    *("code", "cache", "spill", "kernels", "tenants", "jobs", "copies", "history"),
+    *("code", "cache", "spill", "kernels", "tenants", "jobs", "copies", "history", "bucket.id"),
 )
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,99}", re.ASCII)
 
@@ -39,6 +39,8 @@ class Home:
         self.checkpoints = self.path / "checkpoints"
         self.history = self.path / "history"
         self.store = self.path / "store.json"
+        self.bucket = self.path / "bucket.id"
+        """If this file is there, large payloads are in a bucket."""
         self.run = self.path / "run"
         self.coordinator_lock = self.run / "coordinator.lock"
 

@@ -105,12 +105,21 @@ def split(data: bytes | bytearray | mmap.mmap) -> list[memoryview]:
     return parts
 
 
-def first_part(data: bytes | memoryview | mmap.mmap) -> bytes:
+def first_span(data: bytes | memoryview | mmap.mmap) -> slice:
     sizes = _sizes(data)
     at = SALT + 8 + 8 * len(sizes)
     if sizes[0] >= _ALIGNED_FROM:
         at += -at % 64
-    return bytes(data[at : at + sizes[0]])
+    return slice(at, at + sizes[0])
+
+
+def first_part(data: bytes | memoryview | mmap.mmap) -> bytes:
+    return bytes(data[first_span(data)])
+
+
+def head_size(data: bytes) -> int:
+    """How long the salt and the lengths are, by the first of these bytes."""
+    return SALT + 8 + 8 * int.from_bytes(data[SALT : SALT + 8], "little")
 
 
 def blank(size: int) -> mmap.mmap:
@@ -139,6 +148,8 @@ def is_file(ref: Ref) -> bool:
 
 class PayloadFiles:
     """The folder of large payloads. Every process on its host reads and writes it directly."""
+
+    is_in_bucket = False
 
     def __init__(self, folder: Path, patient: bool = False) -> None:
         """If `patient`, a full disk makes a write wait for room."""
@@ -254,11 +265,37 @@ class PayloadFiles:
         self.check(ref, mapped := self.map(ref))
         return mapped
 
-    def has(self, ref: Ref) -> bool:
+    def size_of(self, digest: str) -> int | None:
+        """None if it is gone."""
         try:
-            return self.path(ref.digest).stat().st_size == ref.size
+            return self.path(digest).stat().st_size
         except (OSError, PayloadError):
+            return None
+
+    def has(self, ref: Ref) -> bool:
+        return self.size_of(ref.digest) == ref.size
+
+    def is_there(self, digest: str) -> bool:
+        """For an audit, which takes no list's word for it."""
+        return self.path(digest).exists()
+
+    def delete(self, digest: str) -> None:
+        self.path(digest).unlink(missing_ok=True)
+
+    def release(self, digest: str, finished: float) -> bool:
+        """Delete it, unless it has been touched since then. Tells whether it went."""
+        try:
+            status = (path := self.path(digest)).stat()
+            if status.st_mode & LASTING and status.st_mtime > finished + 0.001:
+                return False
+            file_io.delete(path)
+        except OSError:
             return False
+        return True
+
+    def is_deleting(self, since: float) -> str:
+        """Why the bytes of a payload that was deleted by then still exist, if any do."""
+        return ""
 
     def touch(self, ref: Ref) -> bool:
         """Have a file stay for the retention, even if no job holds it. False if it is gone."""
@@ -272,22 +309,45 @@ class PayloadFiles:
 
     def receipt(self, digest: str, sender: str) -> Path:
         """An empty file beside a payload, which shows who sent it, as in "tenant lab"."""
-        return self.path(digest).with_suffix(_suffix_of(sender))
+        return self.path(digest).with_suffix(f".{tag_of(sender)}")
 
-    def receipts_of(self, sender: str) -> Iterator[Path]:
-        return self.folder.glob(f"*{_suffix_of(sender)}")
+    def note_sender(self, digest: str, sender: str) -> None:
+        self.receipt(digest, sender).touch(0o600)
+
+    def was_sent_by(self, digest: str, sender: str) -> bool:
+        return os.path.exists(self.receipt(digest, sender))
+
+    def sent_by(self, sender: str) -> list[str]:
+        return [path.stem for path in self.folder.glob(f"*.{tag_of(sender)}")]
+
+    def senders(self) -> Iterator[tuple[str, str]]:
+        """Each digest with the tag of each of its senders, and maybe with an empty one."""
+        with contextlib.suppress(OSError), os.scandir(self.folder) as entries:
+            yield from (entry.name.partition(".")[::2] for entry in entries)
+
+    def forget_sender(self, digest: str, sender: str) -> None:
+        self.receipt(digest, sender).unlink(missing_ok=True)
 
     def note_senders(self, ref: Ref, tenant: str, user: str) -> None:
         """So that an erasure finds an object which no job has used."""
         with contextlib.suppress(OSError):
             for sender in (f"tenant {tenant}", f"user {user}"):
-                self.receipt(ref.digest, sender).touch(0o600)
+                self.note_sender(ref.digest, sender)
 
     def forget(self) -> None:
         """Files that were there a moment ago may have been deleted."""
 
     def open_file(self, ref: Ref) -> BinaryIO:
         return self.path(ref.digest).open("rb")
+
+    def pieces(self, digest: str) -> Iterator[bytes]:
+        """Its bytes, unchecked, a MiB at a time. There are none if it is gone."""
+        with contextlib.suppress(FileNotFoundError), self.path(digest).open("rb") as file:
+            yield from iter(functools.partial(file.read, limits.MIB), b"")
+
+    def start(self, ref: Ref) -> bytes | mmap.mmap:
+        """Unchecked: its salt; and its first part if that is a launch, an error or a list."""
+        return self.map(ref)
 
     @contextlib.contextmanager
     def _open(self, ref: Ref) -> Iterator[int]:
@@ -329,8 +389,8 @@ class PayloadFiles:
         return split(bytearray(data))
 
 
-def _suffix_of(sender: str) -> str:
-    return f".{hashlib.sha256(sender.encode()).hexdigest()[:32]}"
+def tag_of(sender: str) -> str:
+    return hashlib.sha256(sender.encode()).hexdigest()[:32]
 
 
 def _changed(ref: Ref) -> PayloadError:

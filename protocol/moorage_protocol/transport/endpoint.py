@@ -1,5 +1,6 @@
 """Where a client or a worker finds its coordinator."""
 
+import os
 from dataclasses import dataclass
 
 from moorage_protocol.host.state_dir import Home
@@ -22,6 +23,11 @@ class Endpoint:
         """`key` is a file. Without `addresses`, those in it count."""
         file = read_key_file(key) if key else None
         return cls(Home(dir), file, addresses or (file.addresses if file else ()))
+
+    @property
+    def uses_folder(self) -> bool:
+        """Whether its large payloads are the files in the coordinator's own folder."""
+        return not (self.key or os.path.exists(self.home.bucket))
 
     def __str__(self) -> str:
         return f"at {', '.join(self.addresses)}" if self.key else f"in {self.home.path}"

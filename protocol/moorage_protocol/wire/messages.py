@@ -120,6 +120,8 @@ class WorkerHello(Message, frozen=True):
     report: Report
     tickets: Annotated[tuple[Count, ...], _ITEMS]
     """Its attempts: waiting, running, or ended and not yet acknowledged."""
+    uses_folder: bool = False
+    """It reads and writes the coordinator's folder of payloads itself."""
 
 
 class StartingHello(Message, frozen=True):
@@ -542,6 +544,7 @@ class Retime(Message, frozen=True):
 class ClientHello(Message, frozen=True):
     log: Name
     user: Name
+    uses_folder: bool = False
 
 
 class Define(Message, frozen=True):

@@ -1,5 +1,6 @@
-"""How a large payload crosses hosts: in pieces, on a connection of its own.
+"""How a large payload crosses hosts, on a connection of its own.
 
+It travels in pieces; or where the cluster has a bucket, the coordinator only gives out signed URLs.
 Each request has one reply, and repeating it does no harm.
 """
 
@@ -15,12 +16,26 @@ IDENTITY = b"f:"
 PIECE = 256 * limits.KIB
 WINDOW = 16
 """How many requests may be unanswered."""
+PART = 16 * limits.MIB
+"""How much of a payload one request to a bucket carries."""
+_Text = Annotated[str, Meta(max_length=2048)]
+
+
+def part_count(size: int) -> int:
+    return -(-size // PART)
+
+
+def part_size(size: int, part: int) -> int:
+    return min(PART, size - part * PART)
 
 
 class Touch(Record, frozen=True, tag=True):
     """Asks whether a file is there, and keeps it until a job holds it."""
 
     ref: Ref
+    tenant: Name = ""
+    user: Name = ""
+    """Whose it is. Only the state directory's owner says so, since a key tells for others."""
 
 
 class Put(Record, frozen=True, tag=True):
@@ -39,7 +54,28 @@ class Get(Record, frozen=True, tag=True):
     """For a worker: the job that reads it."""
 
 
-Request = Touch | Put | Get
+class BucketUpload(Record, frozen=True):
+    """The sender keeps this, so that another coordinator can carry on with the upload."""
+
+    token: Id
+    id: _Text
+    """The bucket's own."""
+
+
+class SignPart(Record, frozen=True, tag=True):
+    ref: Ref
+    upload: BucketUpload
+    part: Count
+
+
+class Finish(Record, frozen=True, tag=True):
+    ref: Ref
+    upload: BucketUpload
+    tags: Annotated[tuple[Name, ...], Meta(max_length=part_count(limits.PAYLOAD))]
+    """The ETag of each part."""
+
+
+Request = Touch | Put | Get | SignPart | Finish
 
 
 class Reply(Record, frozen=True):
@@ -48,3 +84,7 @@ class Reply(Record, frozen=True):
     """Of the piece that was fetched, or of the next one that is expected."""
     data: bytes = b""
     problem: str = ""
+    upload: BucketUpload | None = None
+    """To a `Put`: send it to the bucket instead."""
+    url: str = ""
+    """To a `Get` or a `SignPart`."""

@@ -217,6 +217,10 @@ class Coordinator:
         if peer.is_worker:
             self.workers.heard(peer, self._now)
 
+    def answer_again(self) -> None:
+        """The questions that wait for the bucket."""
+        self._clients.answer_again()
+
     def knows(self, identity: bytes) -> bool:
         return identity in self._connections.peers
 
@@ -256,6 +260,9 @@ class Coordinator:
             raise InvalidValue(
                 "the log was replaced or restored since it connected. Start it anew."
             )
+        uses_folder = not isinstance(hello, m.StartingHello) and hello.uses_folder
+        if uses_folder and self.ledger.payload_refs.files.is_in_bucket:
+            raise InvalidValue("the payloads have moved to a bucket since it began. Start it anew.")
         public_keys = self.keys.coordinator, self._recorder.secrets.public
         welcome = m.Welcome(self.ledger.head.log, self._heartbeat_ms(peer), peer.key, *public_keys)
         if isinstance(hello, m.WorkerHello):

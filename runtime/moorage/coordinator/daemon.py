@@ -1,6 +1,7 @@
 """The coordinator as a process: its lock, socket and clock around a `Coordinator`."""
 
 import contextlib
+import functools
 import gc
 import logging
 import os
@@ -9,8 +10,11 @@ from collections.abc import Callable
 
 import trio
 
+from moorage.coordinator.bucket.service import BucketService, open_bucket
 from moorage.coordinator.cycle import Coordinator
+from moorage.coordinator.network.folder_transfers import FolderTransfers
 from moorage.coordinator.network.listeners import Listeners
+from moorage.coordinator.network.transfer_server import OpenTransfers
 from moorage.coordinator.secret_files import read_or_make_secret
 from moorage.coordinator.standby import Standby
 from moorage.coordinator.upkeep.disk_space import DiskSpace
@@ -20,12 +24,21 @@ from moorage.coordinator.upkeep.signing import Signing, catch_up
 from moorage.coordinator.upkeep.sweep import Sweep
 from moorage.store import snapshots
 from moorage.store.backend import StoreConnection
-from moorage.store.errors import DamagedIndex, LogError, MissingSegment, SqliteError, SqliteUnusable
+from moorage.store.errors import (
+    BucketError,
+    DamagedIndex,
+    LogError,
+    MissingSegment,
+    SqliteError,
+    SqliteUnusable,
+)
 from moorage.store.history.segment_file import check_present
+from moorage.store.history.segments import History
 from moorage.store.ledger import Ledger
 from moorage.store.postgres.pipeline import StoreLost
 from moorage.store.postgres.shared_dir import check_kind
-from moorage.store.signing.signer import HeadSigner
+from moorage.store.signing.signer import HeadSigner, key_path
+from moorage.store.signing.signing_key import SigningKey
 from moorage.store.snapshots import Position
 from moorage.store.sqlite.database import open_for_writing
 from moorage_protocol.errors import Error
@@ -71,14 +84,21 @@ class _Server:
         standby = Standby(self._home, self._config, self._beat) if self._config.store else None
         if standby:
             await standby.attach()
-        head_signer = HeadSigner(self._home, self._config)
+        # With a store and a bucket, the key may have yet to come from there.
+        if not (standby and self._home.bucket.exists()) or self._config.signing_key:
+            SigningKey(key_path(self._home, self._config))  # A standby must not find out late.
+        said = ""
         while True:
             try:
-                await (
-                    self._run_on_store(standby, head_signer)
-                    if standby
-                    else self._run_on_file(head_signer)
-                )
+                await (self._run_on_store(standby) if standby else self._run_on_file())
+            except BucketError as error:
+                if not error.may_pass:
+                    raise
+                if str(error) != said:
+                    said = str(error)
+                    log.error("%s. The coordinator cannot start without it, and waits.", error)
+                self._beat()
+                await trio.sleep(1)
             except DamagedIndex as error:
                 log.error("%s. Making it again from the log.", error)
                 self._rebuild = True
@@ -89,12 +109,12 @@ class _Server:
                 self._beat()
                 await trio.sleep(1)
 
-    async def _run_on_file(self, head_signer: HeadSigner) -> None:
+    async def _run_on_file(self) -> None:
         try:
             with contextlib.closing(open_for_writing(self._home.log)) as db:
-                ledger = self._load(db, None, self._beat)
-                sync_folder(self._home.path)
-                await self._serve(ledger, head_signer)
+                await self._load_and_serve(
+                    db, None, self._beat, lambda: sync_folder(self._home.path)
+                )
         except SqliteUnusable as error:
             # Nothing of the failed batch was sent, and peers resend it in the next epoch.
             log.error("cannot write to %s: %s. Trying again.", self._home.log, error)
@@ -105,7 +125,7 @@ class _Server:
         except SqliteError as error:
             raise LogError(f"{self._home.log} is damaged: {error}") from None
 
-    async def _run_on_store(self, standby: Standby, head_signer: HeadSigner) -> None:
+    async def _run_on_store(self, standby: Standby) -> None:
         db, followed = await standby.take_over()
         began: float | None = time.monotonic()
 
@@ -119,7 +139,7 @@ class _Server:
             standby.started(db)
 
         try:
-            await self._serve(self._load(db, followed, pause), head_signer, started)
+            await self._load_and_serve(db, followed, pause, started)
         except StoreLost as error:
             # Whether the last commit was made is unknown, so the state is read anew.
             log.error("%s. No longer serving.", error)
@@ -134,27 +154,44 @@ class _Server:
             db.close()
         await trio.sleep(_TICK_SECONDS)
 
-    def _load(
-        self, db: StoreConnection, followed: Position | None, pause: Callable[[], None]
-    ) -> Ledger:
-        self._is_loaded = False
-        if self._rebuild:
-            check_present(db, self._home.history, "events")
-            snapshots.discard(db)
-            self._rebuild = False
-        ledger = Ledger(db, PayloadFiles(self._home.payloads), followed, pause)
-        catch_up(ledger, pause)
-        self._is_loaded = True
-        return ledger
+    async def _load_and_serve(
+        self,
+        db: StoreConnection,
+        followed: Position | None,
+        pause: Callable[[], None],
+        started: Callable[[], None],
+    ) -> None:
+        self._is_loaded, home = False, self._home
+        with contextlib.ExitStack() as stack:
+            if bucket := await open_bucket(db, home, self._config, pause):
+                stack.callback(bucket.close)
+            files = bucket.files if bucket else PayloadFiles(home.payloads)
+            history: History = bucket.history if bucket else home.history
+            if self._rebuild:
+                check_present(db, history, "events")
+                snapshots.discard(db)
+                self._rebuild = False
+            ledger = Ledger(db, files, followed, pause, history)
+            catch_up(ledger, pause)
+            self._is_loaded = True
+            await self._serve(ledger, bucket, started)
 
     async def _serve(
-        self, ledger: Ledger, head_signer: HeadSigner, started: Callable[[], None] = lambda: None
+        self, ledger: Ledger, bucket: BucketService | None, started: Callable[[], None]
     ) -> None:
-        with contextlib.closing(Listeners(self._home, self._config)) as listeners:
+        head_signer = HeadSigner(self._home, self._config)
+        transfers: OpenTransfers = functools.partial(
+            FolderTransfers, PayloadFiles(self._home.payloads)
+        )
+        if bucket:
+            transfers = functools.partial(bucket.transfers, ledger)
+        with contextlib.closing(Listeners(self._home, self._config, transfers)) as listeners:
             secret = read_or_make_secret(self._home.secrets_key, "set the secrets again")
             coordinator = Coordinator(
                 ledger, self._config, self._is_dead, *_times(), head_signer.key, secret
             )
+            if bucket:
+                bucket.begin_serving(ledger, head_signer)
             started()
             signing = Signing(ledger, tree := coordinator.proofs.tree, head_signer)
             signing.step(time.monotonic())
@@ -162,15 +199,22 @@ class _Server:
             log.info("coordinator ready in %s (epoch %d)", self._home.path, epoch)
             try:
                 with contextlib.closing(Sealing(ledger, tree, self._home, self._config)) as sealing:
-                    await self._run_cycles(coordinator, listeners, signing, sealing)
+                    await self._run_cycles(coordinator, listeners, signing, sealing, bucket)
             except trio.Cancelled:
                 with contextlib.suppress(SqliteError, StoreLost):  # The next start does both.
                     signing.sign(time.monotonic())
                     ledger.save_snapshot()
+                if bucket:
+                    bucket.send_last_checkpoint()
                 raise
 
     async def _run_cycles(
-        self, coordinator: Coordinator, listeners: Listeners, signing: Signing, sealing: Sealing
+        self,
+        coordinator: Coordinator,
+        listeners: Listeners,
+        signing: Signing,
+        sealing: Sealing,
+        bucket: BucketService | None,
     ) -> None:
         ledger = coordinator.ledger
         suspect_until, tick_at, sweep = 0.0, 0.0, Sweep(ledger, self._home)
@@ -192,12 +236,16 @@ class _Server:
                 coordinator.tick()
             if is_due or sealing.is_busy:
                 sealing.step(now)
+            if bucket:
+                bucket.step(coordinator, now)
             logged = ledger.head.seq
             listeners.send(coordinator.commit())
             self._heartbeat.beat(now, "ready")
             if ledger.head.seq > logged:
                 listeners.poller.expect()
             signing.step(now)
+            if bucket:
+                bucket.after_commit(now)
             if is_due:
                 sweep.step(now, oldest_object(ledger.cluster.state, coordinator.clock.earliest_ms))
 
@@ -208,6 +256,8 @@ def serve(
     """Coordinate until a signal comes, or the process `parent` ends."""
     home.prepare()
     home.token()  # Before the lock lets clients come, or one that is root could make it its own.
+    if config.objects:
+        home.bucket.touch(0o600)
     while not take_lock(home.coordinator_lock, str(os.getpid())):
         refuse_second_coordinator(home)
     check_kind(home, config.store, config.shared)

@@ -1,8 +1,6 @@
 """Which payload files a key may name or fetch. Knowing a digest is not enough: the log has it."""
 
 import contextlib
-import os
-from pathlib import Path
 
 from moorage.coordinator.upkeep.retention import state_of, steps_of
 from moorage.core.state.records import Job
@@ -11,14 +9,25 @@ from moorage.store.ledger import Ledger
 from moorage_protocol.model.keys import Key
 from moorage_protocol.model.work import Ref
 from moorage_protocol.payloads.payload_store import PayloadFiles, is_file
+from moorage_protocol.wire.transfer_messages import Request, Touch
 
 _HOLDERS = 50
+OWNER = Key("", "admin", "")
+"""Stands for whoever has shown the state directory's token."""
 
 
-def receipt(files: PayloadFiles, key: Key, digest: str) -> Path:
-    """An empty file beside a payload, which shows that this tenant or worker key sent it."""
-    owner = f"worker {key.name}" if key.role == "worker" else f"tenant {key.tenant}"
-    return files.receipt(digest, owner)
+def sender_of(key: Key) -> str:
+    return f"worker {key.name}" if key.role == "worker" else f"tenant {key.tenant}"
+
+
+def note_sender(files: PayloadFiles, key: Key, request: Request) -> None:
+    ref = request.ref
+    if key is not OWNER:
+        files.note_sender(ref.digest, sender_of(key))
+        if key.role != "worker":
+            files.note_senders(ref, key.tenant, key.name)
+    elif isinstance(request, Touch) and request.user:
+        files.note_senders(ref, request.tenant, request.user)
 
 
 def may_name(ledger: Ledger, key: Key | None, ref: Ref) -> bool:
@@ -27,7 +36,7 @@ def may_name(ledger: Ledger, key: Key | None, ref: Ref) -> bool:
         return True
     if key.role == "auditor" or not ref.digest.isalnum():
         return False
-    if os.path.exists(receipt(ledger.payload_refs.files, key, ref.digest)):
+    if ledger.payload_refs.files.was_sent_by(ref.digest, sender_of(key)):
         return True
     holders = ledger.payload_refs.holders(ref.digest)[-_HOLDERS:] if key.role == "client" else []
     with contextlib.suppress(MissingSegment):
@@ -67,8 +76,8 @@ def files_for(ledger: Ledger, job: Job) -> tuple[Ref, ...]:
     if not (has_files or job.text or job.session):
         return (work.snapshot,) if work.snapshot else ()  # Most jobs, and it spares a query.
     for digest in sorted(digests_for(ledger, job)):
-        with contextlib.suppress(OSError):
-            found.append(Ref(digest, ledger.payload_refs.files.path(digest).stat().st_size))
+        if (size := ledger.payload_refs.files.size_of(digest)) is not None:
+            found.append(Ref(digest, size))
     return tuple(found)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import trio
 
+from moorage.coordinator.bucket.standby_copies import StandbyCopies
 from moorage.store.follower import Follower
 from moorage.store.postgres import lease, schema, shared_dir
 from moorage.store.postgres.pipeline import Pipeline, StoreLost, TurnedAway
@@ -62,6 +63,7 @@ class Standby:
         self._home, self._config, self._beat = home, config, beat
         self._owner, self._name = _owner(home), f"{socket.gethostname()}:{home.path}"
         self._follower = Follower()
+        self._copies = StandbyCopies(home, config)
         self._said = ""
         self._allowance = 0.0
         """Added to the first term, after a start that took too long for it."""
@@ -72,7 +74,9 @@ class Standby:
         while True:
             try:
                 with contextlib.closing(await self._connect()) as pipeline:
-                    return shared_dir.attach(pipeline, self._home, self._config.shared)
+                    return shared_dir.attach(
+                        pipeline, self._home, self._config.shared, self._config.objects
+                    )
             except TurnedAway:
                 raise
             except StoreLost as error:
@@ -141,6 +145,7 @@ class Standby:
             pipeline.patience = patience
             if holder and holder[0] != self._owner:
                 self._say(logging.INFO, f"standing by for the coordinator at {holder[1]}")
+                self._copies.refresh(reader)
             elif is_current and (
                 time.monotonic() >= not_before or lease.was_last(pipeline, self._owner)
             ):

@@ -38,7 +38,7 @@ from moorage_protocol.model.views import (
     Status,
 )
 from moorage_protocol.model.work import Work
-from moorage_protocol.payloads.payload_store import split
+from moorage_protocol.payloads.payload_store import first_span
 from moorage_protocol.wire import messages as m
 
 _PAGE = 1000
@@ -159,9 +159,10 @@ def _stored_error(records: Records, entry: FinishedJob) -> str:
         return problem.text
     try:
         data, files = records.inline.get(entry.seq), records.payload_refs.files
-        if data is None and ending.payload.size > limits.MIB:
+        if data is None and (ending.payload.size > limits.MIB or files.is_in_bucket):
             # Reading and hashing all that the exception holds would stop everyone for seconds.
-            text = split(files.map(ending.payload))[0][: limits.INLINE_PAYLOAD]
+            start = memoryview(files.start(ending.payload))
+            text = start[first_span(start)][: limits.INLINE_PAYLOAD]
         else:
             text = files.load(ending.payload, data)[0]
     except PayloadError:

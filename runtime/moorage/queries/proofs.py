@@ -106,7 +106,7 @@ class Proofs:
         if entry.outcome.state != "succeeded" or not (ending and (ref := ending.payload)):
             return shown
         if is_file(ref):
-            data: bytes | None = self._records.payload_refs.files.map(ref)[:SALT]
+            data: bytes | None = self._records.payload_refs.files.start(ref)[:SALT]
         else:
             data = self._records.inline.get(entry.seq)
         if data and ref.size <= (SHOWN_WITH_CLASS if b"_make_skeleton" in data else SHOWN_BYTES):

@@ -18,6 +18,19 @@ class DamagedIndex(LogError):
     """The log itself may be sound, and the index can be made again from it."""
 
 
+class BucketError(LogError):
+    """The bucket does not answer, or refuses. That says nothing about what is in it."""
+
+    def __init__(self, problem: str, may_pass: bool = True) -> None:
+        super().__init__(problem)
+        self.may_pass = may_pass
+        """If not, a setting or a permission must change."""
+
+
+class NotFetchedYet(Exception):
+    """The coordinator does not wait for its bucket. It has asked, so try again in a later cycle."""
+
+
 Cause = Literal[
     "unreadable",
     "edited",

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterator
-from pathlib import Path
 
 import msgspec
 
@@ -10,6 +9,7 @@ from moorage.store.backend import StoreConnection
 from moorage.store.errors import Cause, Damage
 from moorage.store.history import segments
 from moorage.store.history.segment_file import SegmentReader
+from moorage.store.history.segments import History
 from moorage.store.postgres.writer import PostgresWriter
 from moorage_protocol.model.events import FORMAT, Batch
 from moorage_protocol.model.ranges import Entry, StoredBatch
@@ -88,7 +88,7 @@ def expanded(batch: StoredBatch) -> Batch:
 
 
 def rows(
-    db: StoreConnection, history: Path | None, after: int = 0, through: int = 1 << 62
+    db: StoreConnection, history: History | None, after: int = 0, through: int = 1 << 62
 ) -> Iterator[Row]:
     """The batches that start between two events, unchecked. `history` has the segments."""
     query = f"{_ROWS} WHERE first > ? AND first <= ? ORDER BY 1 LIMIT ?"
@@ -106,7 +106,7 @@ def rows(
             return
 
 
-def row_with(db: StoreConnection, history: Path | None, seq: int = 1 << 62) -> Row:
+def row_with(db: StoreConnection, history: History | None, seq: int = 1 << 62) -> Row:
     """The batch that has this event, or else the last, unchecked."""
     query = f"{_ROWS} WHERE first <= ? ORDER BY 1 DESC LIMIT 1"
     found: Row | None = db.execute(query, (seq,)).fetchone()
@@ -116,14 +116,14 @@ def row_with(db: StoreConnection, history: Path | None, seq: int = 1 << 62) -> R
 
 
 def read(
-    db: StoreConnection, head: Head, history: Path | None = None
+    db: StoreConnection, head: Head, history: History | None = None
 ) -> Iterator[tuple[Batch, Head]]:
     """As `read_stored`, but with each job's own events in place of ranges."""
     return ((expanded(batch), after) for batch, after in read_stored(db, head, history))
 
 
 def read_stored(
-    db: StoreConnection, head: Head, history: Path | None = None
+    db: StoreConnection, head: Head, history: History | None = None
 ) -> Iterator[tuple[StoredBatch, Head]]:
     """The batches after `head`, each checked, with the head that it makes."""
     for first, digest, body in rows(db, history, head.seq):

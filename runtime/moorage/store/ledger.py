@@ -12,6 +12,7 @@ from moorage.core.state.records import Inconsistent
 from moorage.store import event_log, snapshots
 from moorage.store.backend import StoreConnection
 from moorage.store.folding import fold
+from moorage.store.history.segments import History
 from moorage.store.postgres.writer import OldViews, PostgresWriter
 from moorage.store.records import Records
 from moorage.store.sealing.sealed_history import SealedHistory
@@ -66,10 +67,11 @@ class Ledger(Records):
         files: PayloadFiles,
         followed: snapshots.Position | None = None,
         pause: Callable[[], None] = lambda: None,
+        history: History | None = None,
     ) -> None:
         """`followed` is where a standby has got to. `pause` is called during long work."""
         db.execute("BEGIN IMMEDIATE")
-        super().__init__(db, files, Home(files.folder.parent).history)
+        super().__init__(db, files, history or Home(files.folder.parent).history)
         self._pause = pause
         self._events: list[Entry] = []
         self._snapshot: snapshots.Writing | None = None
@@ -195,6 +197,8 @@ class Ledger(Records):
             self._snapshot_at, self._wants_snapshot = state.seq, False
         if self._snapshot and not self._snapshot.step():
             self._snapshot = None
+        if self.payload_refs.files.is_in_bucket:  # Its catalog changes in the same commit.
+            self.payload_refs.delete_released_files()
         self._db.execute("COMMIT")
         self.payload_refs.delete_released_files()
 

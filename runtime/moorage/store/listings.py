@@ -11,7 +11,7 @@ from moorage_protocol.payloads.file_bundle import BundledFile
 from moorage_protocol.payloads.payload_store import SALT, PayloadFiles, first_part
 from moorage_protocol.record import Record
 
-_LONGEST = 32 * MIB
+LONGEST = 32 * MIB
 
 
 class Listing(Record, frozen=True):
@@ -28,7 +28,7 @@ class Listing(Record, frozen=True):
 def of_bundle(files: PayloadFiles, ref: Ref) -> Listing | None:
     """None if the outputs are gone or damaged."""
     try:
-        start = memoryview(files.map(ref))[:_LONGEST]
+        start = memoryview(files.start(ref))[:LONGEST]
         found = msgspec.msgpack.decode(first_part(start), type=list[BundledFile])
     except (PayloadError, msgspec.MsgspecError, ValueError, RecursionError):
         return None

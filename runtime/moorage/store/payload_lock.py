@@ -6,6 +6,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from moorage.store.backend import StoreConnection
+from moorage.store.errors import LogError
+
+_ADVISORY = int.from_bytes(b"Moor")
+
 
 def _lock_of(payloads: Path) -> Path:
     return payloads.resolve().with_name("backup.lock")
@@ -23,6 +28,25 @@ def pinned(payloads: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def pinned_in_store(db: StoreConnection) -> Iterator[None]:
+    """Likewise for a bucket, where a store's coordinators have no directory in common."""
+    db.execute("SELECT 1 FROM pg_advisory_lock_shared(?)", (_ADVISORY,)).fetchall()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(LogError):  # It has gone with its connection.
+            db.execute("SELECT pg_advisory_unlock_shared(?)", (_ADVISORY,)).fetchall()
+
+
+def is_pinned_in_store(db: StoreConnection) -> bool:
+    query = (
+        f"SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND objid = {_ADVISORY} "
+        "AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+    )
+    return db.execute(query).fetchone() is not None
 
 
 def is_pinned(payloads: Path) -> bool:

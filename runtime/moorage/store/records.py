@@ -1,12 +1,11 @@
 """What questions are answered from: a log's state and its tables, with or without a coordinator."""
 
-from pathlib import Path
-
 from moorage.core.state import clock_steps
 from moorage.core.state.cluster import Cluster
 from moorage.store.backend import StoreConnection
 from moorage.store.event_log import Head, row_with
 from moorage.store.history.job_index import JobIndex
+from moorage.store.history.segments import History
 from moorage.store.tables.erasures import Erasures
 from moorage.store.tables.finished_records import FinishedJob
 from moorage.store.tables.job_output import OutputStore
@@ -25,7 +24,7 @@ class Records:
         self,
         db: StoreConnection,
         files: PayloadFiles,
-        history: Path | None,
+        history: History | None,
         index: StoreConnection | None = None,
     ) -> None:
         """`index` has the tables that the log rebuilds, if those in `db` cannot be used."""

@@ -122,6 +122,9 @@ class Supervisor:
         workers = plan_workers(settings, os.getpid(), quiet)
         self._members = [_Member(WORKER, plan) for plan in workers]
         if coordinator:
+            if settings.objects:  # The workers look for it, and may be quicker.
+                settings.home.prepare()
+                settings.home.bucket.touch(0o600)
             config = settings.coordinator_config(expect=len(workers))
             plan = CoordinatorPlan(str(settings.home.path), os.getpid(), quiet, config)
             self._members.insert(0, _Member(COORDINATOR, plan))

@@ -54,9 +54,10 @@ class CoordinatorLink:
         report: Report,
         output_limit: int = limits.OUTPUT,
         spill: Path | None = None,
+        uses_folder: bool = False,
     ) -> None:
         """`spill` is the folder for output that the coordinator does not take soon enough."""
-        self._output_limit, self._spill = output_limit, spill
+        self._output_limit, self._spill, self._uses_folder = output_limit, spill, uses_folder
         self._offer = offer
         self._report = report
         self._memory = m.Memory(offer.available)
@@ -96,7 +97,7 @@ class CoordinatorLink:
         offer = msgspec.structs.replace(
             self._offer, report=digest_of(self._report), available=self._memory.available
         )
-        return m.WorkerHello(log, offer, self._report, tuple(self.held))
+        return m.WorkerHello(log, offer, self._report, tuple(self.held), self._uses_folder)
 
     def receive(self, frame: bytes) -> list[Order | Series | m.Preload]:
         messages, acknowledged = self.connection.receive(frame)

@@ -165,7 +165,10 @@ class _Worker:
             gpu_memory=self._total if plan.gpu and (plan.memory_limit or plan.parts > 1) else 0,
             node=plan.node,
         )
-        self._link = CoordinatorLink(self._offer, self._report, plan.output_limit, home.spill)
+        self._uses_folder = self._endpoint.uses_folder
+        self._link = CoordinatorLink(
+            self._offer, self._report, plan.output_limit, home.spill, self._uses_folder
+        )
         self._poller = TrioPoller()
         self._heartbeat = Heartbeat(home, f"worker-{self._offer.name}")
         self._staging: TransferStaging | None = None
@@ -174,7 +177,7 @@ class _Worker:
 
     def run(self, context: zmq.Context[Socket]) -> None:
         with (
-            open_local_store(self._endpoint, self._offer.name) as local_store,
+            open_local_store(self._endpoint, self._offer.name, self._uses_folder) as local_store,
             contextlib.closing(self._sandboxes.scratch),
         ):
             trio.run(self._run, context, local_store)

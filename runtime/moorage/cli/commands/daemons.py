@@ -66,6 +66,9 @@ Store = Annotated[str | None, Option(metavar="URL", help="Keep the log in postgr
 Shared = Annotated[
     str | None, Option(metavar="DIR", help="What all coordinators of that store mount.")
 ]
+Objects = Annotated[
+    str | None, Option(metavar="URL", help="Keep large payloads in s3://BUCKET/PREFIX.")
+]
 FailoverAfter = Annotated[
     str | None, Option(metavar="TIME", help="Until a standby takes over. Default: 5s.")
 ]
@@ -147,6 +150,7 @@ def up(
     advertise: Advertise = None,
     store: Store = None,
     shared: Shared = None,
+    objects: Objects = None,
     failover_after: FailoverAfter = None,
     run_as: RunAs = None,
     isolation: Isolation = None,
@@ -170,6 +174,7 @@ def coordinator(
     advertise: Advertise = None,
     store: Store = None,
     shared: Shared = None,
+    objects: Objects = None,
     failover_after: FailoverAfter = None,
     rebuild: Annotated[
         bool, Option("--rebuild", help="First derive the snapshot and the index from the log.")

@@ -61,11 +61,11 @@ class ClientConnection:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint, self.home = endpoint, endpoint.home
         self.files = PayloadFiles(self.home.payloads)
-        if endpoint.key:
+        if not (uses_folder := endpoint.uses_folder):
             self.files = RemoteFiles(endpoint, self._check_transfer)
         self.user = endpoint.key.name if endpoint.key else current_user()
         self._socket: PeerSocket | None = None
-        self.protocol = ClientProtocol(self.user)
+        self.protocol = ClientProtocol(self.user, uses_folder)
         """Only the connection's thread may change this; others go through `post`."""
         self.id = os.urandom(12)
         self.projects = Projects()

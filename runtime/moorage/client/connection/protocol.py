@@ -33,9 +33,10 @@ class Watcher(Protocol):
 
 
 class ClientProtocol:
-    def __init__(self, user: str) -> None:
+    def __init__(self, user: str, uses_folder: bool = False) -> None:
         self.connection: PeerConnection[m.ToClient] = PeerConnection(
-            msgspec.msgpack.Decoder(list[m.ToClient]), lambda log: m.ClientHello(log, user)
+            msgspec.msgpack.Decoder(list[m.ToClient]),
+            lambda log: m.ClientHello(log, user, uses_folder),
         )
         self.watchers: dict[str, list[Watcher]] = {}
         self.questions: dict[int, tuple[m.Ask, Callable[[m.Answer], None]]] = {}

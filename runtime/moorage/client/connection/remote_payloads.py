@@ -1,4 +1,7 @@
-"""The payload store as a client on another host sees it. Nothing goes to its own disk."""
+"""The payload store for a client on another host, or of a cluster with a bucket.
+
+Nothing goes to the client's own disk.
+"""
 
 import copy
 import math
@@ -48,6 +51,9 @@ class RemoteFiles(PayloadFiles):
             return False
         self._fresh.add(ref)
         return True
+
+    def note_senders(self, ref: Ref, tenant: str, user: str) -> None:
+        self._transfers.touch(ref, tenant, user)
 
     def forget(self) -> None:
         self._fresh = set()

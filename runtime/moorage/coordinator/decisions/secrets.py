@@ -81,7 +81,7 @@ class SecretHandler:
         try:
             if work.has_env:
                 data = self._ledger.inline.get(job.seq)
-                launch = first_part(data or self._ledger.payload_refs.files.map(work.input))
+                launch = first_part(data or self._ledger.payload_refs.files.start(work.input))
                 env = self.opened(work.tenant, decode_launch(launch))
         except (Error, ValueError, RecursionError, msgspec.MsgspecError) as error:
             raise Error(f"its variables cannot be read: {error}") from None

@@ -110,7 +110,7 @@ class SessionHolds:
         others = (name for cls in classes for name in cls.members if name not in placed.workers)
         with contextlib.suppress(PayloadError):
             launch = payload_store.first_part(
-                ledger.inline.get(parent.seq) or self._payload_refs.files.map(work.input)
+                ledger.inline.get(parent.seq) or self._payload_refs.files.start(work.input)
             )
             order = m.Preload(work.tenant, launch, placed.hold != "host", self.libraries[session])
             yield from ((name, order) for name in heapq.nsmallest(_PRELOADING, others))

@@ -23,7 +23,7 @@ from moorage.core.policy import absences
 from moorage.core.state.records import Job
 from moorage.queries import answers, redact
 from moorage.queries.proofs import Proofs
-from moorage.store.errors import MissingSegment
+from moorage.store.errors import MissingSegment, NotFetchedYet
 from moorage_protocol import limits
 from moorage_protocol.capabilities.kernel_program import Target, target_of
 from moorage_protocol.capabilities.needs import Needs
@@ -37,6 +37,7 @@ from moorage_protocol.wire import messages as m
 from moorage_protocol.wire import permissions
 
 _NOTICE_MS, _LOOK_MS = 60_000, 10
+_UNANSWERED = 64
 
 
 def _confined(peer: Peer) -> str:
@@ -68,6 +69,7 @@ class ClientHandler:
         self._compilers: list[Peer] = []
         """The clients that compile kernels for the fleet's targets."""
         self._targets = self._fleet_targets()
+        self._unanswered: dict[Peer, list[m.Ask]] = {}
 
     def tell_of_deleted_code(self) -> None:
         if deleted := self._ledger.payload_refs.deleted:
@@ -140,11 +142,28 @@ class ClientHandler:
                 if allowance != (logged and logged.allowance):
                     self._record(e.AllowanceSet(tenant, allowance, peer.name or "?"))
                     self._recorder.storage.is_stale = True
-            case m.Ask(request):
-                answer = answers.guarded(
-                    request, lambda: redact.answer(self._ledger, key, self._answer(peer, message))
-                )
-                self._connections.send(peer, answer)
+            case m.Ask():
+                self._ask(peer, message)
+
+    def _ask(self, peer: Peer, ask: m.Ask) -> None:
+        try:
+            answer = answers.guarded(
+                ask.request, lambda: redact.answer(self._ledger, peer.key, self._answer(peer, ask))
+            )
+        except NotFetchedYet:
+            if len(waiting := self._unanswered.setdefault(peer, [])) < _UNANSWERED:
+                waiting.append(ask)
+                return
+            text = f"{_UNANSWERED} of this client's questions already wait for the bucket"
+            answer = m.Answer(ask.request, m.Problem("invalid", text))
+        self._connections.send(peer, answer)
+
+    def answer_again(self) -> None:
+        waiting, self._unanswered = self._unanswered, {}
+        for peer, asks in waiting.items():
+            is_there = self._connections.peers.get(peer.identity) is peer and not peer.closed
+            for ask in asks if is_there else ():
+                self._ask(peer, ask)
 
     def _may_cancel(self, job: Job, cancel: m.Cancel) -> bool:
         if job.cancelling or not (cancel.spare_started and job.attempts):

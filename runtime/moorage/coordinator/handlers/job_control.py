@@ -48,7 +48,7 @@ class JobControl:
         if work.session or work.traits.is_inference:
             return None
         with contextlib.suppress(Error, ValueError, RecursionError, msgspec.MsgspecError):
-            data = ledger.inline.get(job.seq) or ledger.payload_refs.files.map(work.input)
+            data = ledger.inline.get(job.seq) or ledger.payload_refs.files.start(work.input)
             launch = decode_launch(first_part(data))
             env = self._recorder.secrets.opened(work.tenant, launch)
             if peer.name != work.submitter:

@@ -34,7 +34,7 @@ class Purges:
         assert peer.name
         if isinstance(message, m.Copies):
             files = self._recorder.ledger.payload_refs.files
-            code = (d for d in message.code if d.isalnum() and not files.path(d).exists())
+            code = (d for d in message.code if d.isalnum() and files.size_of(d) is None)
             ended = (job for job in message.sessions if job not in self._state.jobs)
             self._recorder.connections.send(peer, m.Discard(message.through, (*code,), (*ended,)))
         elif self._state.purged.get(peer.name, 0) < message.through <= self._latest():

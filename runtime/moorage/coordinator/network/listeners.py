@@ -10,6 +10,8 @@ from moorage.coordinator.cycle import Coordinator
 from moorage.coordinator.network.connection_limit import ConnectionLimit
 from moorage.coordinator.network.send_queues import SendQueues
 from moorage.coordinator.network.tcp_listener import TcpListener
+from moorage.coordinator.network.transfer_server import OpenTransfers, TransferServer
+from moorage.coordinator.payload_access import OWNER
 from moorage.coordinator.peers.connections import KEYED
 from moorage_protocol.host.daemon_config import CoordinatorConfig
 from moorage_protocol.host.state_dir import TOKEN_SIZE, Home
@@ -17,7 +19,7 @@ from moorage_protocol.limits import PROTOCOL
 from moorage_protocol.transport import sockets
 from moorage_protocol.transport.sockets import NOBLOCK, Socket, has_input
 from moorage_protocol.transport.trio_poller import TrioPoller
-from moorage_protocol.wire import frames, versions
+from moorage_protocol.wire import frames, transfer_messages, versions
 
 _CYCLE_SECONDS = 0.01
 """For how many seconds frames are gathered into one batch, while more keep arriving."""
@@ -25,7 +27,7 @@ _NO_TOKEN = "it has not shown run/token of the state directory. Only its owner c
 
 
 class Listeners:
-    def __init__(self, home: Home, config: CoordinatorConfig) -> None:
+    def __init__(self, home: Home, config: CoordinatorConfig, transfers: OpenTransfers) -> None:
         # A second thread keeps the encryption of a large payload from delaying everyone.
         self._context: zmq.Context[Socket] = zmq.Context(2 if config.listen else 1)
         self.poller = TrioPoller(brief=0.05)  # The only other task waits for a signal.
@@ -33,8 +35,11 @@ class Listeners:
         self._token = home.token()
         with contextlib.ExitStack() as undo:
             undo.callback(self._close_sockets)
-            self._tcp = TcpListener(self._context, home, config, self.poller, self._send_queues)
-            undo.callback(self._tcp.close)
+            self._transfers = TransferServer(transfers, self.poller.wake)
+            undo.callback(self._transfers.close)
+            self._tcp = TcpListener(
+                self._context, home, config, self.poller, self._send_queues, self._transfers
+            )
             self._local = sockets.listen(self._context, home.address)
             undo.pop_all()
         self._connections = ConnectionLimit(self.poller)
@@ -66,6 +71,8 @@ class Listeners:
         identity, frame = socket.recv(NOBLOCK), socket.recv(NOBLOCK, copy=False)
         if not hmac.compare_digest(identity[-TOKEN_SIZE:], self._token):
             self._turn_away(identity, frame.bytes)
+        elif identity.startswith(transfer_messages.IDENTITY):
+            self._transfers.receive(coordinator, OWNER, identity, frame.bytes)
         elif not frame.more:
             coordinator.receive(identity[:-TOKEN_SIZE], frame.bytes)
         while frame.more:
@@ -88,12 +95,17 @@ class Listeners:
                 self._tcp.send(identity, data)
             else:
                 self._send_queues.send(self._local, data, identity + self._token, identity)
-        self._tcp.send_transfer()
+        for _ in range(len(self._transfers.replies)):
+            route, frame = self._transfers.replies.popleft()
+            is_local = route.startswith(transfer_messages.IDENTITY)
+            self._send_queues.send(
+                self._local if is_local else self._tcp.socket, frame, route, route
+            )
 
     def _close_sockets(self) -> None:
         self._context.destroy()
         self.poller.close()
 
     def close(self) -> None:
-        self._tcp.close()
+        self._transfers.close()
         self._close_sockets()

@@ -16,7 +16,6 @@ from moorage.coordinator.secret_files import read_or_make_secret
 from moorage_protocol.errors import Error
 from moorage_protocol.host.daemon_config import CoordinatorConfig
 from moorage_protocol.host.state_dir import Home
-from moorage_protocol.payloads.payload_store import PayloadFiles
 from moorage_protocol.transport import sockets
 from moorage_protocol.transport.addresses import host_and_port, is_wildcard, resolve
 from moorage_protocol.transport.sockets import NOBLOCK, Socket, has_input
@@ -54,6 +53,7 @@ class TcpListener:
         config: CoordinatorConfig,
         link: TrioPoller,
         send_queues: SendQueues,
+        transfers: TransferServer,
     ) -> None:
         self._send_queues = send_queues
         secret = read_or_make_secret(home.transport_key, "give everyone a new key")
@@ -70,7 +70,7 @@ class TcpListener:
             self._listen(config)
         link.add_socket(self._zap)
         link.add_socket(self.socket)
-        self._transfer_server = TransferServer(PayloadFiles(home.payloads), link.wake)
+        self._transfer_server = transfers
         self._routes: dict[bytes, bytes] = {}
         """By identity, the connection that it last spoke on."""
         self._prune_at, self._quiet_until = _ROUTES, 0.0
@@ -124,11 +124,3 @@ class TcpListener:
     def send(self, identity: bytes, frame: bytes) -> None:
         if route := self._routes.get(identity):
             self._send_queues.send(self.socket, frame, route, identity)
-
-    def send_transfer(self) -> None:
-        for _ in range(len(self._transfer_server.replies)):
-            route, frame = self._transfer_server.replies.popleft()
-            self._send_queues.send(self.socket, frame, route, route)
-
-    def close(self) -> None:
-        self._transfer_server.close()

@@ -4,6 +4,7 @@ Each step can be taken twice, so after a crash an unfinished request is carried 
 """
 
 import logging
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -73,7 +74,7 @@ class Eraser:
         self.on_erased: Callable[[], None] = lambda: None
         self._scrub: Scrub | None = None
         self._obstacle = ""
-        self._retry = 0.0
+        self._retry = self._deleted_at = 0.0
 
     @property
     def is_busy(self) -> bool:
@@ -104,7 +105,7 @@ class Eraser:
         if asked.tenant or asked.user:
             self._ledger.finished_jobs.check_present()  # Or later erasures would wait behind it.
             who = _sender(asked.tenant, asked.user)
-            has_objects = any(self._ledger.payload_refs.files.receipts_of(who))
+            has_objects = self._ledger.payload_refs.files.sent_by(who)
             if asked.tenant and asked.tenant not in state.accounts and not has_objects:
                 raise InvalidValue(f"nothing was erased: there is no tenant {asked.tenant!r}")
             ending = filter(None, map(self._ledger.finished_jobs.get, state.postponed))
@@ -138,10 +139,15 @@ class Eraser:
         if not (request := self._request):
             return
         if self._scrub and self._scrub.is_done:
+            if now < self._retry:
+                return
+            if obstacle := self._ledger.payload_refs.files.is_deleting(self._deleted_at):
+                self._obstacle, self._retry = obstacle, now + _RETRY_READER_SECONDS
+                return
             self._record(PayloadsErased(request.seq, self._jobs, (*self._tenants.values(),)))
             self.on_erased()
             self._request = self._ledger.erasures.unfinished()
-            self._steps = self._scrub = None
+            self._steps, self._scrub, self._obstacle = None, None, ""
         elif not self._scrub and now >= self._retry:
             self._steps, spent = self._steps or self._erase(request), 0
             try:
@@ -156,6 +162,7 @@ class Eraser:
                 self._wait(str(error), now)
             else:
                 self._scrub, self._obstacle = self._ledger.scrub(), ""
+                self._deleted_at = time.time()
 
     def _wait(self, obstacle: str, now: float) -> None:
         is_fault = obstacle not in ("", _READER)
@@ -194,11 +201,11 @@ class Eraser:
     def _erase_objects(self, sender: str) -> Steps:
         """Those that it has stored, and that no job holds."""
         payload_refs = self._ledger.payload_refs
-        for receipt in list(payload_refs.files.receipts_of(sender)):
-            if not payload_refs.is_held(receipt.stem):
-                receipt.with_suffix("").unlink(missing_ok=True)
-                receipt.unlink(missing_ok=True)
-                payload_refs.deleted.add(receipt.stem)
+        for digest in payload_refs.files.sent_by(sender):
+            if not payload_refs.is_held(digest):
+                payload_refs.files.delete(digest)
+                payload_refs.files.forget_sender(digest, sender)
+                payload_refs.deleted.add(digest)
             yield _FILE
 
     def _covered(self, request: ErasureRequest, user: str) -> Iterator[FinishedJob | None]:
@@ -227,7 +234,7 @@ class Eraser:
         payload_refs, own = ledger.payload_refs, {ref.digest for ref in _own_files(entry.job)}
         shared = {ref.digest for ref in (*work.uses, work.snapshot) if ref}
         for digest in payload_refs.files_of(output_of(work.id)):
-            payload_refs.files.path(digest).unlink(missing_ok=True)
+            payload_refs.files.delete(digest)
             payload_refs.drop(digest, output_of(work.id))
             yield _FILE
         ledger.job_keys.delete(work.id)
@@ -243,7 +250,7 @@ class Eraser:
             )
             payload_refs.drop(digest, work.id, *done)
             if not payload_refs.is_held(digest) and digest.isalnum():
-                payload_refs.files.path(digest).unlink(missing_ok=True)
+                payload_refs.files.delete(digest)
                 payload_refs.deleted.add(digest)
                 for folder in copies if digest in shared else ():
                     doom(folder / digest, folder)

@@ -11,7 +11,7 @@ import time
 
 from moorage.receipts.tree import JobTree
 from moorage.store import snapshots
-from moorage.store.errors import MissingSegment
+from moorage.store.errors import MissingSegment, NotFetchedYet
 from moorage.store.history.segment_file import SegmentReader
 from moorage.store.history.segments import DRAFT, Segment
 from moorage.store.ledger import Ledger
@@ -52,6 +52,8 @@ class Sealing:
         try:
             if now >= self._retry:
                 self._step()
+        except NotFetchedYet:
+            pass
         except (TaskFailed, MissingSegment, OSError) as error:
             log.error("old history cannot be sealed, and stays in the live store: %s", error)
             self.close()
@@ -66,7 +68,7 @@ class Sealing:
                     sealed.add(segment)
         elif sealed.unfinished:
             for segment in () if self._is_checked else sealed.unfinished:
-                SegmentReader(self._home.history, segment).close()
+                SegmentReader(ledger.history, segment).close()
             self._is_checked = True
             sealed.delete_some()
             self.is_busy = True

@@ -3,8 +3,6 @@
 It is counted from the tables now and then, a little in each cycle. What arrives meanwhile is added.
 """
 
-import contextlib
-import os
 from collections import Counter
 from collections.abc import Iterator
 
@@ -12,7 +10,7 @@ from moorage.coordinator.job_files import outputs_of
 from moorage.core.state.records import Job
 from moorage.store.ledger import Ledger
 from moorage_protocol.format.units import show_bytes
-from moorage_protocol.payloads.payload_store import is_file
+from moorage_protocol.payloads.payload_store import is_file, tag_of
 
 _PAGE = 200
 _SOON_SECONDS, _USUALLY_SECONDS = 1.0, 60.0
@@ -131,17 +129,14 @@ class StorageUse:
     def _was_sent(self, job: Job) -> bool:
         """Then it is counted among the tenant's objects."""
         files, work = self._ledger.payload_refs.files, job.work
-        return files.receipt(work.input.digest, f"tenant {work.tenant}").exists()
+        return files.was_sent_by(work.input.digest, f"tenant {work.tenant}")
 
     def _add_objects(self, sizes: dict[str, dict[str, int]]) -> Iterator[None]:
         """The files that each tenant has sent, whether or not a job uses them."""
         files = self._ledger.payload_refs.files
-        senders = {files.receipt("0", f"tenant {tenant}").suffix: tenant for tenant in sizes}
-        with contextlib.suppress(OSError), os.scandir(files.folder) as entries:
-            for number, entry in enumerate(entries, 1):
-                digest, suffix = os.path.splitext(entry.name)
-                if suffix in senders:
-                    with contextlib.suppress(OSError):
-                        sizes[senders[suffix]][digest] = (files.folder / digest).stat().st_size
-                if not number % (5 * _PAGE):
-                    yield
+        tenants = {tag_of(f"tenant {tenant}"): tenant for tenant in sizes}
+        for number, (digest, tag) in enumerate(files.senders(), 1):
+            if tag in tenants and (size := files.size_of(digest)):
+                sizes[tenants[tag]][digest] = size
+            if not number % _PAGE:
+                yield

@@ -18,12 +18,16 @@ _LEASES = 60
 _AT_ONCE = 200
 
 
+def on_its_way_seconds(ledger: Ledger) -> float:
+    return max(_LEASES * ledger.cluster.state.lease_ms / 1000, 60)
+
+
 class Sweep:
     """A file for one job goes once two rounds have found it unheld, and any other by its age."""
 
     def __init__(self, ledger: Ledger, home: Home) -> None:
         self._ledger, self._home = ledger, home
-        self._pause = max(_LEASES * ledger.cluster.state.lease_ms / 1000, 60)
+        self._pause = on_its_way_seconds(ledger)
         self._due = 0.0
         self._round: Iterator[Path] | None = None
         self._unheld: set[tuple[str, int]] = set()

@@ -11,14 +11,12 @@ from moorage.store import event_log
 from moorage.store.errors import LogError
 from moorage.store.history import job_index
 from moorage.store.history.segments import TABLES
-from moorage.store.payload_lock import pinned
 from moorage.store.reading.scans import check_apart, one_view, stored_texts
 from moorage.store.reading.source import ARCHIVE_ID, LogSource
 from moorage.store.signing.signed_heads import Checkpoint
 from moorage.store.sqlite.database import SCHEMA, copy_table, has_table, tables
 from moorage.store.tables.erasures import Erasures
 from moorage_protocol.errors import InvalidValue
-from moorage_protocol.limits import MIB
 from moorage_protocol.payloads.payload_store import sync_folder
 
 # Tables are named to go in, not to stay out, so that no later secret does by default.
@@ -63,14 +61,7 @@ def _file_parts(source: LogSource) -> Iterator[tuple[str, int, bytes]]:
         yield from source.db.execute("SELECT * FROM files")
     elif source.files:
         for (digest,) in source.db.execute("SELECT DISTINCT digest FROM holds WHERE data IS NULL"):
-            with (
-                contextlib.suppress(FileNotFoundError),
-                source.files.path(digest).open("rb") as file,
-            ):
-                part = 0
-                while data := file.read(MIB):
-                    yield digest, part, data
-                    part += 1
+            yield from ((digest, *part) for part in enumerate(source.files.pieces(digest)))
 
 
 def _copy_history(source: LogSource, copy: sqlite3.Connection) -> None:
@@ -97,7 +88,7 @@ def _copy(
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # An auditor may be allowed only to read.
             if payloads and source.files:
-                stack.enter_context(pinned(source.files.folder))
+                stack.enter_context(source.pinned())
         stack.enter_context(one_view(source))
         if payloads and (request := Erasures(db).unfinished()):
             raise LogError(

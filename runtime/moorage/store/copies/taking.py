@@ -7,7 +7,6 @@ from pathlib import Path
 from moorage.store import event_log
 from moorage.store.copies.archive_file import check_not_erased, missing_files, write_archive
 from moorage.store.errors import LogError
-from moorage.store.payload_lock import pinned
 from moorage.store.reading import scans
 from moorage.store.reading.source import LogSource
 from moorage.store.sqlite.database import SCHEMA, copy_table, has_rows
@@ -48,7 +47,7 @@ def take(source: LogSource, out: Path) -> Contents:
             "Take the backup from the primary."
         )
     try:
-        with pinned(home.payloads), scans.one_view(source):
+        with source.pinned(), scans.one_view(source):
             write_archive(source, out, payloads=True)
             with contextlib.closing(sqlite3.connect(out, isolation_level=None)) as copy:
                 version = copy.execute("PRAGMA user_version").fetchone()[0]

@@ -4,14 +4,13 @@ import heapq
 import itertools
 import operator
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from moorage.store.backend import Rows, StoreConnection
 from moorage.store.errors import DamagedIndex, MissingSegment
 from moorage.store.history import segments
 from moorage.store.history.segment_file import SegmentReader, check_present
-from moorage.store.history.segments import Contents, Segment
+from moorage.store.history.segments import Contents, History, Segment
 from moorage.store.sqlite.database import has_table
 from moorage.store.tables.finished_jobs import FinishedJobs, Listed
 from moorage.store.tables.finished_records import FinishedJob, FinishedRange
@@ -38,7 +37,7 @@ def contents_of(db: StoreConnection) -> Contents:
     return Contents(jobs or 0, ids, bool(has_keyed), (first or 0, last or 0))
 
 
-def rows_of(db: StoreConnection, folder: Path | None, table: str, columns: str) -> Iterator[Any]:
+def rows_of(db: StoreConnection, folder: History | None, table: str, columns: str) -> Iterator[Any]:
     """Of one of the index's tables, in order. `db` must hold its view."""
     query = f"SELECT {columns} FROM {table} WHERE seq > ? ORDER BY seq"
 
@@ -55,7 +54,7 @@ def rows_of(db: StoreConnection, folder: Path | None, table: str, columns: str) 
 class JobIndex:
     """Looking into a segment that is not there raises `MissingSegment`."""
 
-    def __init__(self, db: StoreConnection, folder: Path | None) -> None:
+    def __init__(self, db: StoreConnection, folder: History | None) -> None:
         self._db, self._folder = db, folder
         self.live = FinishedJobs(db)
         """It has every job that has not expired, and for a while those that were just sealed."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from moorage.store.backend import RowIterator, StoreConnection
 from moorage.store.errors import LogError, MissingSegment
-from moorage.store.history.segments import TABLES, Kind, Segment, listed
+from moorage.store.history.segments import TABLES, History, Kind, Segment, listed
 from moorage.store.sqlite.database import SCHEMA, tables
 
 _SAMPLES, _SAMPLE_BYTES = 64, 1024
@@ -40,7 +40,7 @@ def write(path: Path, kind: Kind, rows_of: Callable[[str], Iterator[Sequence[Any
         db.execute("COMMIT")
 
 
-def check_present(db: StoreConnection, folder: Path | None, kind: Kind) -> None:
+def check_present(db: StoreConnection, folder: History | None, kind: Kind) -> None:
     """Before work that needs them all, and would do harm if it stopped halfway."""
     for segment in listed(db, kind):
         SegmentReader(folder, segment).close()
@@ -51,11 +51,14 @@ class SegmentReader:
 
     in_transaction = False
 
-    def __init__(self, folder: Path | None, segment: Segment) -> None:
+    def __init__(self, folder: History | None, segment: Segment) -> None:
         import zstandard
 
-        self._segment, self._path = segment, (folder or Path("history")) / segment.name
-        if not folder or "/" in segment.name or not self._path.exists():
+        self._segment, self._path = segment, Path("history", segment.name)
+        if not folder or "/" in segment.name:
+            raise self._missing("is missing")
+        self._path = folder / segment.name
+        if not self._path.exists():
             raise self._missing("is missing")
         with self._reading():
             uri = f"{self._path.absolute().as_uri()}?immutable=1"

@@ -1,6 +1,7 @@
 """The list of segments. Those of one kind follow each other without a gap, from the first event."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Literal, Protocol
 
 import msgspec
 
@@ -18,6 +19,13 @@ TABLES: dict[Kind, tuple[str, ...]] = {
 }
 """In each, the first column is an event's number and the last is large."""
 DRAFT = ".draft-"
+
+
+class History(Protocol):
+    """Where segments are. A folder's `Path` is one."""
+
+    def __truediv__(self, name: str, /) -> Path:
+        """The file of that name, which exists unless the segment is missing."""
 
 
 class Contents(Record, frozen=True):

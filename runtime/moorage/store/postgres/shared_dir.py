@@ -10,8 +10,10 @@ from pathlib import Path
 
 import msgspec
 
+from moorage.store.bucket.catalog import choice_of
 from moorage.store.postgres import schema
 from moorage.store.postgres.pipeline import Pipeline
+from moorage.store.postgres.reader import PostgresReader
 from moorage_protocol.errors import DirectoryError
 from moorage_protocol.host.state_dir import Home
 from moorage_protocol.payloads.payload_store import write_whole
@@ -19,7 +21,7 @@ from moorage_protocol.record import Record
 
 _MARK = "store.id"
 _FOLDERS = ("payloads", "checkpoints", "history")
-_FILES = ("signing.key", "transport.key", "secrets.key")
+KEYS = ("signing.key", "transport.key", "secrets.key")
 
 
 class StoreLink(Record, frozen=True):
@@ -107,19 +109,40 @@ def _link(link: Path, target: Path) -> None:
             link.symlink_to(target)
 
 
-def attach(pipeline: Pipeline, home: Home, shared: str) -> None:
-    """Set the store up if it is new. Without `shared`, the state directory serves as that."""
+def detach(home: Home) -> None:
+    """Once all that was shared is in a bucket."""
+    for name in (*_FOLDERS, *KEYS):
+        if (link := home.path / name).is_symlink() and home.store.exists():
+            link.unlink()
+    for name in _FOLDERS:
+        (home.path / name).mkdir(mode=0o700, exist_ok=True)
+
+
+def _tie(pipeline: Pipeline, home: Home, id: str) -> None:
+    if tie_of(home) != (wanted := StoreLink(id, pipeline.name)):
+        write_whole(home.store, msgspec.json.encode(wanted), os.replace)
+
+
+def attach(pipeline: Pipeline, home: Home, shared: str, objects: str = "") -> None:
+    """Set the store up if it is new. Without `shared`, the state directory serves as that.
+
+    A store with a bucket shares no directory, except to move what is in it.
+    """
     check_tie(pipeline, home)
-    id, folder = schema.ensure(pipeline).id, Path(shared or home.path)
+    store, folder = schema.ensure(pipeline), Path(shared or home.path)
+    id, choice = store.id, choice_of(PostgresReader(pipeline))
     try:
-        for name in (*_FOLDERS, *_FILES):
+        if is_moved := bool(choice and choice.in_use):
+            home.bucket.touch(0o600)
+        if is_moved or (objects and store.shared is None):
+            return _tie(pipeline, home, id)
+        for name in (*_FOLDERS, *KEYS):
             _check_free(home.path / name, folder / name)
         _claim(pipeline, id, folder, bool(shared))
-        if tie_of(home) != (wanted := StoreLink(id, pipeline.name)):
-            write_whole(home.store, msgspec.json.encode(wanted), os.replace)
+        _tie(pipeline, home, id)
         for name in _FOLDERS:
             (folder / name).mkdir(mode=0o700, exist_ok=True)
-        for name in (*_FOLDERS, *_FILES):
+        for name in (*_FOLDERS, *KEYS):
             _link(home.path / name, folder / name)
     except OSError as error:
         raise DirectoryError(f"cannot use {folder} as the shared directory: {error}") from None

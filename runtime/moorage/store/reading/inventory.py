@@ -93,24 +93,19 @@ class Inventory:
             return bool(
                 self._db.execute("SELECT 1 FROM files WHERE digest = ?", (name,)).fetchone()
             )
-        return bool(self._source.files and self._source.files.path(name).exists())
+        return bool(self._source.files and self._source.files.is_there(name))
 
     def digest_of_file(self, name: str) -> str | None:
         """None if it is gone, or not on this host."""
+        pieces: Iterable[bytes] = self._source.files.pieces(name) if self._source.files else ()
         if self._source.is_archive:
             query = "SELECT CAST(data AS BLOB) FROM files WHERE digest = ? ORDER BY part"
-            digest, parts = hashlib.sha256(), 0
-            for (data,) in self._db.execute(query, (name,)):
-                digest.update(data)
-                parts += 1
-            return digest.hexdigest() if parts else None
-        if self._source.files is None:
-            return None
-        try:
-            with self._source.files.path(name).open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-        except FileNotFoundError:
-            return None
+            pieces = (data for (data,) in self._db.execute(query, (name,)))
+        digest, is_empty = hashlib.sha256(), True
+        for data in pieces:
+            digest.update(data)
+            is_empty = False
+        return None if is_empty and not self.has_file(name) else digest.hexdigest()
 
     def output_parts(self, job: str, ticket: int) -> Iterable[tuple[str, int, bytes | None]]:
         """Of each: its digest, where it ends, and its bytes unless it is a file."""

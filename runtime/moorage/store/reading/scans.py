@@ -12,6 +12,7 @@ from moorage.core.state.apply import apply
 from moorage.core.state.cluster import Cluster
 from moorage.core.state.records import Inconsistent
 from moorage.store import event_log
+from moorage.store.bucket.folders import CHECKPOINTS, names_in
 from moorage.store.errors import Damage, LogError
 from moorage.store.postgres import lease
 from moorage.store.postgres.reader import PostgresReader
@@ -154,4 +155,8 @@ def stored_texts(source: LogSource) -> list[tuple[str, str]]:
         except LogError as error:
             if not isinstance(error.__cause__, FileNotFoundError):  # It has just been dropped.
                 raise
-    return texts
+    if bucket := source.bucket:  # It has those of the other coordinators too.
+        for name in {*names_in(bucket, CHECKPOINTS)} - {name for name, _ in texts}:
+            if name.endswith(signed_heads.SUFFIX) and (data := bucket.read(CHECKPOINTS + name)):
+                texts.append((name, data.decode(errors="replace")))
+    return sorted(texts)

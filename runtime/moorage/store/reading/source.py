@@ -1,6 +1,7 @@
 """Where an audit reads from: a state directory, a log's file, an archive or a database."""
 
 import contextlib
+import functools
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -8,7 +9,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from moorage.store.backend import StoreConnection
+from moorage.store.bucket.catalog import choice_of
+from moorage.store.bucket.files import BucketFiles
+from moorage.store.bucket.folders import BucketHistory
+from moorage.store.bucket.s3 import Bucket
 from moorage.store.errors import LogError
+from moorage.store.history.segments import History
+from moorage.store.payload_lock import pinned, pinned_in_store
 from moorage.store.postgres import schema, shared_dir, urls
 from moorage.store.postgres.pipeline import Pipeline
 from moorage.store.postgres.reader import PostgresReader
@@ -48,15 +55,21 @@ class LogSource:
         return self.url or str(self.path)
 
     @property
-    def history(self) -> Path | None:
-        """The folder of its segments. That of a copied file is beside it."""
-        return (
-            self.home.history
-            if self.home
-            else None
-            if self.store
-            else self.path.with_name("history")
-        )
+    def bucket(self) -> Bucket | None:
+        return self.files.bucket if isinstance(self.files, BucketFiles) else None
+
+    @functools.cached_property
+    def history(self) -> History | None:
+        """Where its segments are. Those of a copied file are beside it."""
+        folder = self.home.history if self.home else None
+        if self.bucket:
+            return BucketHistory(self.bucket, folder)
+        return folder or (None if self.store else self.path.with_name("history"))
+
+    def pinned(self) -> contextlib.AbstractContextManager[None]:
+        """Every payload that is held in a view that is taken in here stays until the end."""
+        assert self.files
+        return pinned_in_store(self.db) if self.store and self.bucket else pinned(self.files.folder)
 
     def hold_view(self) -> None:
         """From now on, a log that is growing is read as it is at this moment."""
@@ -74,6 +87,19 @@ def _check_header(path: Path) -> None:
         raise LogError(f"{path} is not a log or an archive, or its start is damaged. {_WAY_OUT}")
 
 
+def _files(db: StoreConnection, home: Home | None) -> PayloadFiles | None:
+    try:
+        choice = choice_of(db)
+    except sqlite3.Error:  # Whatever reads the log will name the damage.
+        choice = None
+    if not (choice and choice.in_use):
+        return PayloadFiles(home.payloads) if home and home.payloads.is_dir() else None
+    bucket = Bucket(choice.url)
+    if not (home or bucket.has_credentials()):  # An auditor may be given the database alone.
+        return None
+    return BucketFiles(home.payloads if home else Path(os.devnull), db, bucket)
+
+
 def _open(path: Path, stack: contextlib.ExitStack) -> LogSource:
     try:
         db = stack.enter_context(contextlib.closing(open_for_reading(path)))
@@ -87,9 +113,7 @@ def _open(path: Path, stack: contextlib.ExitStack) -> LogSource:
     home = Home(path.parent)
     if is_archive or path != home.log:
         return LogSource(path, db, None, None, is_archive)
-    return LogSource(
-        path, db, home, PayloadFiles(home.payloads) if home.payloads.is_dir() else None
-    )
+    return LogSource(path, db, home, _files(db, home))
 
 
 def _connect(url: str, home: Home | None, stack: contextlib.ExitStack) -> LogSource:
@@ -107,8 +131,8 @@ def _connect(url: str, home: Home | None, stack: contextlib.ExitStack) -> LogSou
         with contextlib.suppress(OSError):
             shared = Home(os.fsdecode(store.shared))
             home = shared if shared_dir.mark_of(shared.path) == store.id else None
-    files = PayloadFiles(home.payloads) if home and home.payloads.is_dir() else None
-    return LogSource(Path(os.devnull), PostgresReader(pipeline), home, files, store=url)
+    db = PostgresReader(pipeline)
+    return LogSource(Path(os.devnull), db, home, _files(db, home), store=url)
 
 
 def _open_place(place: Path, stack: contextlib.ExitStack) -> LogSource:

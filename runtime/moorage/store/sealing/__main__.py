@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from moorage.store.backend import StoreConnection
+from moorage.store.bucket.folders import HISTORY
 from moorage.store.errors import Damage, LogError
 from moorage.store.history import segment_file
 from moorage.store.history.job_index import contents_of
@@ -49,8 +50,8 @@ def _check(db: StoreConnection, written: SegmentReader, segment: Segment) -> Non
 
 
 def _seal(source: LogSource, segment: Segment) -> Segment:
-    history = source.history
-    assert history
+    assert source.home
+    history = source.home.history
     history.mkdir(mode=0o700, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=DRAFT, dir=history) as folder:
         draft = Path(folder, segment.name)
@@ -61,6 +62,8 @@ def _seal(source: LogSource, segment: Segment) -> Segment:
         draft.chmod(0o400)
         with draft.open("rb") as file:
             os.fsync(file.fileno())
+        if source.bucket:
+            source.bucket.write_file(HISTORY + segment.name, draft)
         draft.replace(history / segment.name)
     for each in (history, history.resolve().parent):
         sync_folder(each)

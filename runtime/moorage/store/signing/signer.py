@@ -15,14 +15,17 @@ from moorage_protocol.host.state_dir import Home
 log = logging.getLogger("moorage")
 
 
+def key_path(home: Home, config: CoordinatorConfig) -> Path:
+    return Path(config.signing_key) if config.signing_key else home.signing_key
+
+
 class HeadSigner:
     def __init__(self, home: Home, config: CoordinatorConfig) -> None:
-        path = Path(config.signing_key) if config.signing_key else home.signing_key
-        self.key = SigningKey(path)
+        self.key = SigningKey(path := key_path(home, config))
         self._folder = home.checkpoints
         self._every = config.sign_every
         self._due = 0.0
-        self._signed = Head()
+        self.signed = Head()
         if path.stat().st_mode & 0o077:
             log.warning("other users may read the signing key. Run: chmod 600 %s", path)
         for latest in signed_heads.paths_in(self._folder)[-1:]:
@@ -31,15 +34,15 @@ class HeadSigner:
                     log.warning("the signing key has changed: give auditors %s", self.key.public)
 
     def is_due(self, head: Head, now: float) -> bool:
-        return now >= self._due and head != self._signed
+        return now >= self._due and head != self.signed
 
     def sign(self, head: Head, tree: TreeHead, now: float) -> None:
         """`head` must be on disk. A checkpoint that cannot be written stops no work."""
-        if head == self._signed:
+        if head == self.signed:
             return
         self._due = now + self._every
         try:
             signed_heads.save(self._folder, signed_heads.sign(head, tree, self.key))
-            self._signed = head
+            self.signed = head
         except OSError as error:
             log.error("cannot write a checkpoint to %s: %s", self._folder, error)

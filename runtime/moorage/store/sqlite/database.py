@@ -100,6 +100,19 @@ CREATE INDEX IF NOT EXISTS erased_tenants ON erasures (tenant);
 CREATE TABLE IF NOT EXISTS erased_jobs (
     job TEXT NOT NULL, request INTEGER NOT NULL, PRIMARY KEY (job, request)
 ) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS bucket (
+    one INTEGER PRIMARY KEY, id TEXT NOT NULL, url TEXT NOT NULL, in_use INTEGER NOT NULL
+);
+CREATE TABLE IF NOT EXISTS objects (
+    name TEXT PRIMARY KEY, digest TEXT UNIQUE, size INTEGER NOT NULL, used INTEGER NOT NULL,
+    lasting INTEGER NOT NULL, unsent INTEGER NOT NULL, data BLOB NOT NULL
+);
+CREATE INDEX IF NOT EXISTS unsent_objects ON objects (used) WHERE unsent > 0;
+CREATE INDEX IF NOT EXISTS deleted_objects ON objects (used) WHERE digest IS NULL;
+CREATE TABLE IF NOT EXISTS senders (
+    tag TEXT NOT NULL, digest TEXT NOT NULL, PRIMARY KEY (tag, digest)
+);
+CREATE INDEX IF NOT EXISTS sent_objects ON senders (digest);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """

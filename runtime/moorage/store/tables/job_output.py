@@ -6,6 +6,7 @@ the digest of each attempt's parts. The last part also has the `Listing` of its 
 Formats 1 and 2 have only rows.
 """
 
+import contextlib
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from moorage.store.backend import StoreConnection
+from moorage.store.errors import NotFetchedYet
 from moorage.store.listings import Listing
 from moorage.store.sqlite.database import has_table, wipe
 from moorage.store.tables.payload_refs import PayloadRefs
@@ -99,16 +101,22 @@ class OutputStore:
 
     def hash_some(self) -> None:
         """Of the attempts that were resumed, so that little is left to read when they end."""
-        if self._resumed and not self._hash_stored(*self._resumed[-1]):
-            self._resumed.pop()
+        with contextlib.suppress(NotFetchedYet):
+            if self._resumed and not self._hash_stored(*self._resumed[-1]):
+                self._resumed.pop()
+
+    @property
+    def is_resuming(self) -> bool:
+        return bool(self._resumed)
 
     def digest_so_far(self, job: str, ticket: int) -> str:
         """That of its `Listing`. Empty if it has printed nothing."""
         if not (output := self._open.get((job, ticket))):
             return ""
-        for _ in range(_PAGES_AT_END):
-            if not self._hash_stored(job, ticket):
-                break
+        with contextlib.suppress(NotFetchedYet):
+            for _ in range(_PAGES_AT_END):
+                if not self._hash_stored(job, ticket):
+                    break
         if output.hashed != output.end:
             return ""
         pairs = ((name, output.hashes[stream].hexdigest()) for stream, name in _STREAMS.items())

@@ -4,15 +4,13 @@ A hold's data is NULL for a file. For a small payload it is that payload, or it 
 who hold it share one copy.
 """
 
-import contextlib
 import math
 from collections.abc import Container, Iterable
 
 from moorage.store.backend import StoreConnection, put_rows
 from moorage.store.payload_lock import is_pinned
 from moorage_protocol.model.work import Ref
-from moorage_protocol.payloads import file_io
-from moorage_protocol.payloads.payload_store import LASTING, PayloadFiles
+from moorage_protocol.payloads.payload_store import PayloadFiles
 
 
 class PayloadRefs:
@@ -131,15 +129,12 @@ class PayloadRefs:
         self._drop_copies(set(rows.values()))
 
     def delete_released_files(self) -> None:
-        """Call this after the commit, so that no hold that is on disk lacks its file."""
-        if not self._released or is_pinned(self.files.folder):
+        """In a folder, only after the commit, so that no hold that is on disk lacks its file."""
+        files = self.files
+        if not self._released or (not files.is_in_bucket and is_pinned(files.folder)):
             return
         while self._released:
             digest, finished = self._released.popitem()
-            path = self.files.path(digest)
-            with contextlib.suppress(OSError):
-                status = path.stat()
-                is_in_use = status.st_mode & LASTING and status.st_mtime > finished + 0.001
-                if not (is_in_use or self.is_held(digest)):
-                    file_io.delete(path)
-                    self.deleted.add(digest)
+            is_there = files.size_of(digest) is not None  # Most were small, and never files.
+            if is_there and not self.is_held(digest) and files.release(digest, finished):
+                self.deleted.add(digest)

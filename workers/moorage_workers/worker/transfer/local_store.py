@@ -16,9 +16,9 @@ class LocalStore(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_local_store(endpoint: Endpoint, worker: str) -> Iterator[LocalStore]:
+def open_local_store(endpoint: Endpoint, worker: str, uses_folder: bool) -> Iterator[LocalStore]:
     """It starts empty: what a predecessor left, the coordinator has or does not want."""
-    if not endpoint.key:
+    if uses_folder:
         yield LocalStore(PayloadFiles(endpoint.home.payloads))
         return
     folder = endpoint.home.path / "fetched" / f"worker-{worker}"

@@ -1,0 +1,101 @@
+"""One transfer's connection to the coordinator, which is made again whenever it stalls."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+import zmq
+
+from moorage_protocol.errors import PayloadError, StoreFull
+from moorage_protocol.ids import new_id
+from moorage_protocol.transport.endpoint import Endpoint
+from moorage_protocol.transport.peer_sockets import LocalSocket, PeerSocket, TcpSocket
+from moorage_protocol.transport.sockets import Socket
+from moorage_protocol.wire.transfer_messages import IDENTITY, Reply, Request
+
+log = logging.getLogger("moorage")
+
+T = TypeVar("T")
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Reply).decode
+_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 2.0, 30.0
+_QUIET_SECONDS, _WARN_EVERY_SECONDS = 5.0, 60.0
+Check = Callable[[], None]
+"""Raises once a transfer is no longer wanted."""
+
+
+class Stalled(Exception):
+    """Replies could be out of step from here on."""
+
+
+class Line:
+    def __init__(self, endpoint: Endpoint, check: Check, on_stall: Check) -> None:
+        self._endpoint, self.check, self._on_stall = endpoint, check, on_stall
+        self._wire: PeerSocket | None = None
+        self._patience = _PATIENCE_SECONDS
+        self._warn_at = time.monotonic() + _QUIET_SECONDS
+
+    def _dialled(self) -> PeerSocket:
+        if not self._wire:
+            context: zmq.Context[Socket] = zmq.Context.instance()
+            if self._endpoint.key:
+                self._wire = TcpSocket(context, self._endpoint, IDENTITY, queue=True)
+            else:
+                self._wire = LocalSocket(context, self._endpoint, IDENTITY + new_id().encode())
+            self._poller = zmq.Poller()
+            self._poller.register(self._wire.descriptor, zmq.POLLIN)
+        return self._wire
+
+    def close(self) -> None:
+        if self._wire:
+            self._wire.close()
+            self._wire = None
+
+    def send(self, request: Request) -> None:
+        self._dialled().send(_encode(request))
+
+    def reply(self) -> Reply:
+        wire, deadline = self._dialled(), time.monotonic() + self._patience
+        while (frame := wire.receive()) is None:
+            self.check()
+            if time.monotonic() > deadline:
+                raise Stalled
+            self._poller.poll(100)
+        self.check()
+        reply = _decode(frame)
+        if reply.status == "busy":
+            self.pause(1.0 if reply.problem else 0.2, reply.problem)
+            raise Stalled
+        if reply.status in ("full", "refused"):
+            raise (StoreFull if reply.status == "full" else PayloadError)(reply.problem)
+        return reply
+
+    def pause(self, seconds: float, why: str = "") -> None:
+        """Before another try. A transfer that waits for long says why."""
+        if why and (now := time.monotonic()) >= self._warn_at:
+            self._warn_at = now + _WARN_EVERY_SECONDS
+            log.warning("a transfer waits, and will go on by itself: %s", why)
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0:
+            self.check()
+            time.sleep(min(left, 0.1))
+        self._on_stall()
+
+    def persist(self, work: Callable[[], T]) -> T:
+        """Start `work` again after each stall."""
+        while True:
+            with contextlib.suppress(Stalled):
+                return work()
+            self.close()
+            self._on_stall()
+            self._patience = min(self._patience * 1.5, _MOST_PATIENCE_SECONDS)
+
+    def ask(self, request: Request) -> Reply:
+        def work() -> Reply:
+            self.send(request)
+            return self.reply()
+
+        return self.persist(work)

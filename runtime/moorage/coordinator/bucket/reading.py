@@ -1,0 +1,120 @@
+"""What the coordinator itself reads from the bucket: jobs' output, and old events."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from moorage.coordinator.bucket.calls import BucketCalls
+from moorage.store.backend import StoreConnection
+from moorage.store.bucket import folders
+from moorage.store.bucket.catalog import Entry
+from moorage.store.bucket.files import BucketFiles
+from moorage.store.bucket.s3 import Bucket
+from moorage.store.errors import NotFetchedYet
+from moorage_protocol.limits import MIB
+
+_CACHE = 64 * MIB
+_RETRY_SECONDS = 1.0
+_ABSENT_SECONDS = 5.0
+_UNUSED_SECONDS = 600.0
+
+
+class _Fetches:
+    def __init__(self, calls: BucketCalls) -> None:
+        self._calls, self._retry = calls, 0.0
+        self._absent: dict[str, float] = {}
+
+    def ask(self, name: str, fetch: Callable[[], bytes | bool], then: Callable[..., None]) -> None:
+        """Returns only if the bucket has just said that it is not there."""
+        now = time.monotonic()
+        self._absent = {each: until for each, until in self._absent.items() if until > now}
+        if name in self._absent:
+            return
+
+        def fetched(found: bytes | bool) -> None:
+            if found:
+                then(found)
+            else:
+                self._absent[name] = time.monotonic() + _ABSENT_SECONDS
+
+        if now >= self._retry:
+            self._calls.start(("fetch", name), fetch, fetched, self._failed)
+        raise NotFetchedYet
+
+    def _failed(self, _: str) -> None:
+        self._retry = time.monotonic() + _RETRY_SECONDS
+
+
+class ServedFiles(BucketFiles):
+    """Reading what is not at hand raises `NotFetchedYet`."""
+
+    def __init__(
+        self, folder: Path, db: StoreConnection, bucket: Bucket, calls: BucketCalls
+    ) -> None:
+        super().__init__(folder, db, bucket)
+        self._fetches = _Fetches(calls)
+        self._recent: dict[str, bytes] = {}
+        self.obstacle = ""
+        """Why deleted objects are still in the bucket, if that is more than a moment's delay."""
+
+    def remember(self, digest: str, data: bytes) -> None:
+        if self.size_of(digest):  # It may have been erased meanwhile.
+            self._recent[digest] = data
+        while len(self._recent) > 1 and sum(map(len, self._recent.values())) > _CACHE:
+            del self._recent[next(iter(self._recent))]
+
+    def _download(self, entry: Entry) -> Iterator[bytes]:
+        if data := self._recent.pop(entry.digest, None):
+            self._recent[entry.digest] = data
+            return iter([data])
+        self._fetches.ask(
+            entry.name,
+            lambda: self.bucket.read(entry.name) or b"",
+            lambda data: self.remember(entry.digest, data),
+        )
+        return iter(())
+
+    def delete(self, digest: str) -> None:
+        self._recent.pop(digest, None)
+        super().delete(digest)
+
+    def is_deleting(self, since: float) -> str:
+        if any(entry.used <= 1000 * since for entry in self.catalog.deleted(1)):
+            return self.obstacle or f"objects are being deleted from {self.bucket.url}"
+        return ""
+
+
+class ServedHistory:
+    """The index's segments are all in the folder, since decisions need them. Events come and go."""
+
+    def __init__(self, folder: Path, bucket: Bucket, calls: BucketCalls) -> None:
+        self._folder, self._bucket, self._fetches = folder, bucket, _Fetches(calls)
+        self.wait: Callable[[Callable[[], bool]], bool] | None = None
+        """Until the coordinator serves, this makes a call and waits for it."""
+
+    def __truediv__(self, name: str) -> Path:
+        path = self._folder / name
+
+        def fetch() -> bool:
+            return folders.download(self._bucket, folders.HISTORY + name, path)
+
+        if path.exists():
+            with contextlib.suppress(OSError):
+                os.utime(path)
+        elif self.wait:
+            self.drop_unused(0)
+            self.wait(fetch)
+        elif name.endswith(".events"):
+            self._fetches.ask(name, fetch, lambda _: None)
+        else:
+            with contextlib.suppress(NotFetchedYet):  # It counts as missing until it is back.
+                self._fetches.ask(name, fetch, lambda _: None)
+        return path
+
+    def drop_unused(self, seconds: float = _UNUSED_SECONDS) -> None:
+        for path in self._folder.glob("*.events"):
+            with contextlib.suppress(OSError):
+                if path.stat().st_mtime <= time.time() - seconds:
+                    path.unlink()

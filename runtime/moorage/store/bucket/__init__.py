@@ -1,0 +1,1 @@
+"""Large payloads, sealed history and checkpoints in an S3-compatible store."""

@@ -1,0 +1,146 @@
+"""Taking a bucket into use, and failing over with nothing but it and the database."""
+
+import contextlib
+import shutil
+import sys
+
+import pytest
+
+import moorage
+from moorage.audit import verify
+from moorage_protocol.host.state_dir import Home
+from moorage_protocol.limits import MIB
+from tests.integration.bucket.conftest import Place
+from tests.integration.bucket.test_payloads import LINES, PRINTED, noise, without_credentials
+from tests.integration.receipts.test_history import age, work
+from tests.support.hosts import free_address
+from tests.support.processes import Daemons, assert_verifies, cli, until
+from tests.support.s3 import SECRET
+
+pytestmark = pytest.mark.bucket
+
+
+@pytest.fixture(autouse=True)
+def small_segments(monkeypatch):
+    monkeypatch.setenv("MOORAGE_SEGMENT_EVENTS", "400")
+
+
+@pytest.fixture
+def host(tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield lambda name, *how: stack.enter_context(
+            contextlib.closing(Daemons(tmp_path / name, *how))
+        )
+
+
+def stop(process):
+    process.terminate()
+    assert process.wait(60) == 0
+
+
+def test_a_cluster_moves_with_all_that_it_has(host, place):
+    cluster = host("state")
+    coordinator, worker = cluster.coordinator("--retention", "0.2s"), cluster.worker()
+    client = cluster.connect()
+    result, shared = client.submit(noise, 20 * MIB), client.put(noise(MIB, 1))
+    printing = client.run([sys.executable, "-c", LINES])
+    waiting = client.options(hold=True, env={"A": "b"}).submit(len, noise(MIB, 2))
+    cluster.connect(tenant="lab").put(noise(MIB, 3))
+    age(cluster, client, work(client, 400))
+    stop(coordinator)
+
+    cluster.coordinator("--objects", place.url, "--retention", "1h")
+    assert worker.wait(60) != 0  # It would write to the folder.
+    with pytest.raises(moorage.ConnectionRefused, match="moved to a bucket"):
+        client.status()
+    cluster.clients.clear()
+    cluster.worker()
+    client = cluster.connect()
+    assert not [*Home(cluster.dir).payloads.iterdir()]
+    assert client.job(result.id).result() == noise(20 * MIB)
+    assert client.job(printing.id).logs() == PRINTED
+    assert client.submit(len, shared).result() == MIB
+    client.job(waiting.id).update(hold=False)
+    assert client.job(waiting.id).result() == MIB
+    assert place.holds(noise(MIB, 3))
+    client.erase(tenant="lab")
+    assert not place.holds(noise(MIB, 3))
+    shutil.rmtree(Home(cluster.dir).history)
+    assert_verifies(cluster.dir)
+
+
+def test_a_mistake_in_the_setting_is_named_and_changes_nothing(place, tmp_path):
+    dir = tmp_path / "state"
+    with moorage.local(dir, workers=1, cpu=True) as client:
+        until((job := client.submit(noise, MIB)).done)
+    nobody = free_address().replace("tcp", "http")
+    for url, env, words in [
+        (place.s3.url("no-such-bucket"), {}, "answers NoSuchBucket"),
+        (place.url, {"AWS_SECRET_ACCESS_KEY": "wrong"}, "answers SignatureDoesNotMatch"),
+        (place.url, {"AWS_ACCESS_KEY_ID": ""}, "there are no credentials"),
+        (f"{place.url}&profile=absent", {}, "(absent) could not be found"),
+        (f"s3://probe/x?endpoint={nobody}", {}, "cannot reach s3://probe/x"),
+        (f"s3://moorage:{SECRET}@probe/x", {}, "must have no credentials"),
+    ]:
+        done = cli("coordinator", "--objects", url, dir=dir, env=env)
+        assert done.returncode != 0
+        assert words in done.stderr
+        assert SECRET not in done.stderr
+        assert "Traceback" not in done.stderr
+    for objects in (None, place.url):
+        with moorage.local(dir, workers=0, objects=objects) as client:
+            assert client.job(job.id).result() == noise(MIB)
+    done = cli("coordinator", "--objects", (other := Place(place.s3)).url, dir=dir)
+    assert "does not hold this cluster's payloads" in done.stderr
+    for key in place.s3.names(place.bucket, f"{place.prefix}/"):
+        other.put(key.replace(place.prefix, other.prefix), place.s3.read(place.bucket, key))
+        place.s3.client.delete_object(Bucket=place.bucket, Key=key)
+    with moorage.local(dir, workers=0, objects=other.url) as client:
+        assert client.job(job.id).result() == noise(MIB)
+    assert_verifies(dir)
+
+
+@pytest.mark.parametrize("had_shared", [False, True], ids=["new", "moved"])
+def test_a_standby_needs_only_the_database_and_the_bucket(
+    host, place, postgres, tmp_path, had_shared
+):
+    store, address, shared = postgres.new_database(), free_address(), tmp_path / "shared"
+    common = "--listen", address, "--retention", "0.2s", "--failover-after", "2s"
+    a = host("a", store, had_shared and shared)
+    active = a.coordinator(*common, *["--objects", place.url] * (not had_shared))
+    owner = a.connect()
+    for role in ("admin", "worker"):
+        owner.keys.create(role, tmp_path / f"{role}.key", role=role)
+    owner.secrets.set("TOKEN", "a secret value")
+    far = host("far")
+    far.start("worker", "--cpu", "--key", tmp_path / "worker.key", env=without_credentials())
+    far.clients.append(client := moorage.connect(key=tmp_path / "admin.key", timeout=60))
+    until(client.workers)
+    result, jobs = client.submit(noise, MIB), work(client, 400)
+    age(a, client, jobs)
+    early = jobs[0].receipt()
+    if had_shared:
+        stop(active)
+        active = a.coordinator(*common, "--objects", place.url)
+        assert client.status().epoch == 2
+        shutil.rmtree(shared)
+
+    b = host("b", store)
+    b.coordinator(*common, "--objects", place.url)
+    until(lambda: Home(b.dir).bucket.exists() and Home(b.dir).bucket.read_text())
+    until(lambda: place.names("checkpoints"))
+    with place.s3.frozen():
+        a.kill(active)
+        shutil.rmtree(a.dir)
+        check = client.options(secrets=["TOKEN"]).run(["sh", "-c", 'test "${#TOKEN}" = 14'])
+        assert check.accepted()
+    assert check.result() == 0
+    assert result.result() == noise(MIB)
+    assert client.job(jobs[0].id).receipt().job == early.job
+    remote = cli("audit", "verify", env={"MOORAGE_KEY": str(tmp_path / "admin.key")})
+    assert remote.returncode == 0, remote.stderr
+    found = verify(store)
+    assert (found.problem, found.unchecked, len(found.keys)) == (None, "", 1)
+    assert found.checkpoints > 1
+    assert cli("backup", "--out", tmp_path / "backup", dir=b.dir).returncode == 0
+    assert_verifies(tmp_path / "backup")
