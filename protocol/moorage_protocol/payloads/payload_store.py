@@ -349,9 +349,12 @@ class PayloadFiles:
         """Unchecked: its salt; and its first part if that is a launch, an error or a list."""
         return self.map(ref)
 
+    def _place_of(self, digest: str) -> str:
+        return str(self.path(digest))
+
     @contextlib.contextmanager
     def _open(self, ref: Ref) -> Iterator[int]:
-        path = self.path(ref.digest)
+        path = self._place_of(ref.digest)
         try:
             with self.open_file(ref) as file:
                 if os.fstat(file.fileno()).st_size != ref.size:

@@ -26,6 +26,9 @@ class BucketFiles(PayloadFiles):
     def path(self, digest: str) -> Path:
         raise PayloadError(f"the payload {digest} is in {self.bucket.url}, and is no file")
 
+    def _place_of(self, digest: str) -> str:
+        return f"{digest} in {self.bucket.url}"
+
     def _write(self, pieces: Sequence[Part], size: int) -> Ref:
         ref = ref_of_pieces(pieces, size)
         if not self.has(ref):
