@@ -11,7 +11,7 @@ PLAIN := 'not (heavy or granite or browser or postgres or bucket or namespaces o
 REST := tests/integration/daily tests/integration/receipts tests/integration/isolation tests/integration/outages tests/integration/chats tests/unit/workers/inference tests/integration/web tests/integration/kernels tests/unit/protocol/nvrtc tests/unit/runtime/simulation tests/integration/docs tests/integration/client/test_ranges.py
 
 .PHONY: install demo docs reference test test-browser test-bucket test-deploy test-examples test-faults test-granite
-.PHONY: test-namespaces test-postgres test-proofs test-sanitizer test-rest fuzz soak lint bench bench-peers bench-release bench-scale bench-text bench-engines
+.PHONY: test-namespaces test-postgres test-proofs test-sanitizer test-rest fuzz soak lint bench bench-peers bench-release bench-scale bench-text bench-engines bench-transfer
 
 # The tests start thousands of processes, which may be told not to write bytecode themselves.
 install: .venv/installed-$(or $(GPU_EXTRA),cpu)
@@ -96,6 +96,9 @@ bench-peers: install .venv/installed-bench
 
 bench-release: install
 	$(BIN)/python benchmarks/release.py
+
+bench-transfer: install .venv/seaweedfs/bin/weed
+	$(BIN)/python benchmarks/transfer.py $(if $(MIB),--mib $(MIB))
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py

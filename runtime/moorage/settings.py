@@ -142,6 +142,15 @@ def _within(least: int, most: int) -> Callable[[Any, str], int]:
     return read
 
 
+def _transfer_port(value: object, name: str) -> int | None:
+    words = {"any": 0, "none": None}
+    if (text := str(value).strip().lower()) in words:
+        return words[text]
+    if not re.fullmatch(r"[0-9]{1,5}", text) or not 0 < int(text) < 1 << 16:
+        raise InvalidValue(f"{name}: {value!r} is not a port. Give one such as 7412, any or none.")
+    return int(text)
+
+
 def _milliseconds(value: object, name: str) -> int:
     if (seconds := parse_seconds(value, name)) <= 0:
         raise InvalidValue(f"{name}: give a time such as 24h, or none")
@@ -217,6 +226,7 @@ _READERS: dict[str, Callable[[Any, str], object]] = {
     "key": _file,
     "listen": lambda value, name: read_address(value, name, listening=True),
     "advertise": read_addresses,
+    "transfer_port": _transfer_port,
     "store": _store,
     "shared": _place,
     "objects": _objects,
@@ -292,6 +302,7 @@ class Settings:
     addresses: tuple[str, ...] = ()
     listen: str = ""
     advertise: tuple[str, ...] = ()
+    transfer_port: int | None = 0
     store: str = field(default="", repr=False)
     shared: str = ""
     objects: str = ""
@@ -326,6 +337,7 @@ class Settings:
             not_given=tuple(sorted({"lease", "retention"} - self.given)),
             listen=self.listen,
             advertise=self.advertise,
+            transfer_port=self.transfer_port,
             store=self.store,
             shared=self.shared and os.path.abspath(self.shared),
             objects=self.objects,

@@ -41,6 +41,8 @@ class CoordinatorConfig(Record, frozen=True):
     listen: str = ""
     advertise: tuple[str, ...] = ()
     """The addresses that new key files name."""
+    transfer_port: int | None = 0
+    """For large payloads. With 0 it is any free one, and with None there is none."""
     store: str = ""
     """A PostgreSQL URL. Without one, the log is in the state directory."""
     shared: str = ""

@@ -30,7 +30,7 @@ def _descriptor(socket: Socket) -> int:
 
 
 class LocalSocket:
-    was_turned_away = False
+    was_turned_away, address = False, ""
 
     def __init__(self, context: zmq.Context[Socket], endpoint: Endpoint, identity: bytes) -> None:
         home = endpoint.home
@@ -87,6 +87,11 @@ class TcpSocket:
         self._patience, self._stuck_at = _STUCK_SECONDS, -math.inf
         self.was_turned_away = False
         """Something took a connection, and did not complete the handshake."""
+
+    @property
+    def address(self) -> str:
+        """Where the latest answer came from."""
+        return self._current.address
 
     def _dial(self, address: str) -> _Line:
         assert self._endpoint.key

@@ -7,30 +7,41 @@ from moorage_protocol.ids import new_id
 from moorage_protocol.model.work import Ref
 from moorage_protocol.transport.endpoint import Endpoint
 from moorage_protocol.transport.transfer_line import Check, Line, Stalled
-from moorage_protocol.wire.transfer_messages import PIECE, WINDOW, BucketUpload, Get, Put, Touch
+from moorage_protocol.wire.transfer_messages import (
+    PIECE,
+    RECORD,
+    WINDOW,
+    BucketUpload,
+    Get,
+    Put,
+    Touch,
+)
 
 __all__ = ["Check", "TransferClient"]
+_STREAM_FROM = WINDOW * PIECE
+"""For less, another connection saves little."""
 
 
 def _go_on() -> None:
     pass
 
 
-def _slice(parts: Sequence[bytes | memoryview], offset: int) -> Iterator[tuple[int, bytes]]:
-    """Whole pieces from `offset` on, however the parts divide the bytes."""
-    piece, skip = bytearray(), offset
-    for part in parts:
+def _slice(
+    parts: Sequence[bytes | memoryview], offset: int, size: int
+) -> Iterator[tuple[int, bytes | memoryview]]:
+    """`size` bytes at a time from `offset` on, however the parts divide the bytes."""
+    views: list[memoryview] = []
+    skip, room = offset, size
+    for part in map(memoryview, parts):
         at, skip = min(skip, len(part)), max(skip - len(part), 0)
-        while at < len(part):
-            more = part[at : at + PIECE - len(piece)]
-            piece += more
-            at += len(more)
-            if len(piece) == PIECE:
-                yield offset, bytes(piece)
-                offset += PIECE
-                piece.clear()
-    if piece:
-        yield offset, bytes(piece)
+        while view := part[at : at + room]:
+            views.append(view)
+            at, room = at + len(view), room - len(view)
+            if not room:
+                yield offset, view if len(views) == 1 else b"".join(views)
+                views, offset, room = [], offset + size, size
+    if views:
+        yield offset, b"".join(views)
 
 
 class TransferClient:
@@ -51,18 +62,23 @@ class TransferClient:
         upload = new_id()
 
         def in_pieces() -> BucketUpload | None:
-            line.send(Put(ref, upload))
+            line.send(Put(ref, upload, wants_ticket=ref.size > _STREAM_FROM and line.may_stream))
             reply, unanswered = line.reply(), 0
             if reply.upload:
                 return reply.upload
-            for offset, piece in _slice(parts, reply.offset):
+            if reply.ticket:
+                from moorage_protocol.transport import stream_transfer  # It is slow to import.
+
+                stream_transfer.send(line, reply.ticket, _slice(parts, reply.offset, RECORD))
+                return None
+            for offset, piece in _slice(parts, reply.offset, PIECE):
                 if unanswered == WINDOW:
                     reply, unanswered = line.reply(), unanswered - 1
                     if reply.offset <= offset - WINDOW * PIECE:  # Its draft is gone.
                         raise Stalled
                 if reply.status == "done":
                     return None
-                line.send(Put(ref, upload, offset, piece))
+                line.send(Put(ref, upload, offset, bytes(piece)))
                 unanswered += 1
             while reply.status != "done":
                 reply = line.reply()
@@ -70,7 +86,7 @@ class TransferClient:
 
         with self._line(check) as line:
             while direct := line.persist(in_pieces):
-                from moorage_protocol.transport import bucket_transfer  # It is slow to import.
+                from moorage_protocol.transport import bucket_transfer
 
                 if bucket_transfer.send(line, ref, direct, parts):
                     return
@@ -82,12 +98,17 @@ class TransferClient:
         """Gives the bytes to `write`, in order and unchecked. False if there is no such file."""
         received = 0
 
-        def work() -> bool:
+        def take(data: bytes) -> None:
             nonlocal received
+            write(data)
+            received += len(data)
+
+        def work() -> bool:
+            is_large = ref.size - received > _STREAM_FROM
             asked, window = received, 1  # The first request finds the coordinator.
             while received < ref.size:
                 while asked < min(ref.size, received + window * PIECE):
-                    line.send(Get(ref, asked, job))
+                    line.send(Get(ref, asked, job, is_large and window == 1 and line.may_stream))
                     asked += PIECE
                 if (reply := line.reply()).status == "missing":
                     return False
@@ -97,9 +118,13 @@ class TransferClient:
                     if window > 1:  # Other requests may be unanswered.
                         raise Stalled
                     return bucket_transfer.fetch(line, Get(ref, received, job), reply.url, write)
-                if reply.offset == received:
-                    write(reply.data)
-                    received, window = received + len(reply.data), WINDOW
+                if reply.offset == received and reply.ticket:
+                    from moorage_protocol.transport import stream_transfer
+
+                    stream_transfer.fetch(line, reply.ticket, ref.size - received, take)
+                elif reply.offset == received:
+                    take(reply.data)
+                    window = WINDOW
             return True
 
         with self._line(check) as line:

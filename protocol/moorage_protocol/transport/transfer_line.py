@@ -23,6 +23,9 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Reply).decode
 _PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 2.0, 30.0
 _QUIET_SECONDS, _WARN_EVERY_SECONDS = 5.0, 60.0
+_AVOID_SECONDS = 60.0
+_avoid_streams_until: dict[tuple[str, ...], float] = {}
+"""By a cluster's addresses, so that not every transfer waits at a port that is filtered."""
 Check = Callable[[], None]
 """Raises once a transfer is no longer wanted."""
 
@@ -31,11 +34,19 @@ class Stalled(Exception):
     """Replies could be out of step from here on."""
 
 
+def read_reply(frame: bytes) -> Reply:
+    if (reply := _decode(frame)).status in ("full", "refused"):
+        raise (StoreFull if reply.status == "full" else PayloadError)(reply.problem)
+    return reply
+
+
 class Line:
     def __init__(self, endpoint: Endpoint, check: Check, on_stall: Check) -> None:
         self._endpoint, self.check, self._on_stall = endpoint, check, on_stall
         self._wire: PeerSocket | None = None
-        self._patience = _PATIENCE_SECONDS
+        self.patience_seconds = _PATIENCE_SECONDS
+        self.address, self.reply_seconds = "", 0.0
+        """Where the latest reply came from, and how long it was waited for."""
         self._warn_at = time.monotonic() + _QUIET_SECONDS
 
     def _dialled(self) -> PeerSocket:
@@ -49,6 +60,15 @@ class Line:
             self._poller.register(self._wire.descriptor, zmq.POLLIN)
         return self._wire
 
+    @property
+    def may_stream(self) -> bool:
+        addresses = self._endpoint.addresses
+        is_tcp = bool(self._endpoint.key) and all(each.startswith("tcp:") for each in addresses)
+        return is_tcp and time.monotonic() >= _avoid_streams_until.get(addresses, 0)
+
+    def avoid_streams(self) -> None:
+        _avoid_streams_until[self._endpoint.addresses] = time.monotonic() + _AVOID_SECONDS
+
     def close(self) -> None:
         if self._wire:
             self._wire.close()
@@ -58,19 +78,17 @@ class Line:
         self._dialled().send(_encode(request))
 
     def reply(self) -> Reply:
-        wire, deadline = self._dialled(), time.monotonic() + self._patience
+        wire, began = self._dialled(), time.monotonic()
         while (frame := wire.receive()) is None:
             self.check()
-            if time.monotonic() > deadline:
+            if time.monotonic() > began + self.patience_seconds:
                 raise Stalled
             self._poller.poll(100)
         self.check()
-        reply = _decode(frame)
-        if reply.status == "busy":
+        self.address, self.reply_seconds = wire.address, time.monotonic() - began
+        if (reply := read_reply(frame)).status == "busy":
             self.pause(1.0 if reply.problem else 0.2, reply.problem)
             raise Stalled
-        if reply.status in ("full", "refused"):
-            raise (StoreFull if reply.status == "full" else PayloadError)(reply.problem)
         return reply
 
     def pause(self, seconds: float, why: str = "") -> None:
@@ -91,7 +109,7 @@ class Line:
                 return work()
             self.close()
             self._on_stall()
-            self._patience = min(self._patience * 1.5, _MOST_PATIENCE_SECONDS)
+            self.patience_seconds = min(self.patience_seconds * 1.5, _MOST_PATIENCE_SECONDS)
 
     def ask(self, request: Request) -> Reply:
         def work() -> Reply:

@@ -1,6 +1,7 @@
 """How a large payload crosses hosts, on a connection of its own.
 
-It travels in pieces; or where the cluster has a bucket, the coordinator only gives out signed URLs.
+It travels in pieces, or faster in a stream (`transport.stream_socket`) where the coordinator's
+transfer port can be reached. Where the cluster has a bucket, the coordinator only signs URLs.
 Each request has one reply, and repeating it does no harm.
 """
 
@@ -16,6 +17,9 @@ IDENTITY = b"f:"
 PIECE = 256 * limits.KIB
 WINDOW = 16
 """How many requests may be unanswered."""
+RECORD = limits.MIB
+"""How much of a payload a stream seals at a time."""
+TICKET_ID, TICKET_SECRET = 16, 32
 PART = 16 * limits.MIB
 """How much of a payload one request to a bucket carries."""
 _Text = Annotated[str, Meta(max_length=2048)]
@@ -45,6 +49,7 @@ class Put(Record, frozen=True, tag=True):
     upload: Id
     offset: Count = 0
     data: Annotated[bytes, Meta(max_length=PIECE)] = b""
+    wants_ticket: bool = False
 
 
 class Get(Record, frozen=True, tag=True):
@@ -52,6 +57,15 @@ class Get(Record, frozen=True, tag=True):
     offset: Count
     job: Name = ""
     """For a worker: the job that reads it."""
+    wants_ticket: bool = False
+
+
+class Ticket(Record, frozen=True):
+    """For one stream, which carries the payload from the reply's offset on."""
+
+    port: Annotated[int, Meta(ge=1, le=65535)]
+    id: Annotated[bytes, Meta(min_length=TICKET_ID, max_length=TICKET_ID)]
+    secret: Annotated[bytes, Meta(min_length=TICKET_SECRET, max_length=TICKET_SECRET)]
 
 
 class BucketUpload(Record, frozen=True):
@@ -88,3 +102,4 @@ class Reply(Record, frozen=True):
     """To a `Put`: send it to the bucket instead."""
     url: str = ""
     """To a `Get` or a `SignPart`."""
+    ticket: Ticket | None = None

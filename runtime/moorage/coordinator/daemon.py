@@ -181,7 +181,7 @@ class _Server:
     ) -> None:
         head_signer = HeadSigner(self._home, self._config)
         transfers: OpenTransfers = functools.partial(
-            FolderTransfers, PayloadFiles(self._home.payloads)
+            FolderTransfers, PayloadFiles(self._home.payloads), self._config
         )
         if bucket:
             transfers = functools.partial(bucket.transfers, ledger)

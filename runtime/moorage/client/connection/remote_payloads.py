@@ -11,11 +11,12 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from moorage_protocol.errors import PayloadGone
+from moorage_protocol.errors import PayloadError, PayloadGone
 from moorage_protocol.model.work import Ref
 from moorage_protocol.payloads.payload_store import Part, PayloadFiles, blank, ref_of_pieces
+from moorage_protocol.payloads.running_digest import RunningDigest
 from moorage_protocol.transport.endpoint import Endpoint
-from moorage_protocol.transport.transfer_client import TransferClient
+from moorage_protocol.transport.transfer_client import Check, TransferClient
 
 _FRESH_SECONDS = 60.0
 """For how many seconds a file that was just touched is taken to be there."""
@@ -58,13 +59,23 @@ class RemoteFiles(PayloadFiles):
     def forget(self) -> None:
         self._fresh = set()
 
+    def _fetch(self, ref: Ref, write: Callable[[bytes], object], check: Check) -> None:
+        digest = RunningDigest()
+
+        def take(piece: bytes) -> None:
+            digest.update(piece)
+            write(piece)
+
+        if not self._transfers.fetch(ref, "", take, check):
+            raise PayloadGone(f"the coordinator has no payload {ref.digest} for this key")
+        if digest.hexdigest() != ref.digest:
+            raise PayloadError(f"the payload {ref.digest} is damaged: its digest has changed")
+
     def map_checked(self, ref: Ref, room: Path) -> mmap.mmap:
         with tempfile.TemporaryFile(dir=room) as file:
-            if not self._transfers.fetch(ref, "", file.write, lambda: None):
-                raise PayloadGone(f"the coordinator has no payload {ref.digest} for this key")
+            self._fetch(ref, file.write, lambda: None)
             file.flush()
-            self.check(ref, mapped := mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
-            return mapped
+            return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
 
     def read(self, ref: Ref) -> mmap.mmap:
         memory, heard = blank(ref.size), time.monotonic()
@@ -78,7 +89,5 @@ class RemoteFiles(PayloadFiles):
             if time.monotonic() > max(self._deadline, heard + _STALL_SECONDS):
                 raise TimeoutError("the job has finished, but no coordinator sends its result")
 
-        if not self._transfers.fetch(ref, "", write, check):
-            raise PayloadGone(f"the coordinator has no payload {ref.digest} for this key")
-        self.check(ref, memory)
+        self._fetch(ref, write, check)
         return memory

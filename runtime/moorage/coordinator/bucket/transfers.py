@@ -72,6 +72,9 @@ class BucketTransfers:
         if reply := self._reply(route, key, request):
             self._answer(route, reply)
 
+    def review(self, is_valid: Callable[[Key], bool]) -> None:
+        """A URL that was signed cannot be taken back."""
+
     def close(self) -> None:
         self._calls.close()
 

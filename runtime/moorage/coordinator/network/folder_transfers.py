@@ -2,7 +2,8 @@
 
 import contextlib
 import errno
-import hashlib
+import functools
+import math
 import os
 import queue
 import shutil
@@ -10,14 +11,20 @@ import threading
 import time
 from collections.abc import Callable
 
+import msgspec
+
+from moorage.coordinator.network.transfer_port import TransferPort
 from moorage.coordinator.payload_access import note_sender, sender_of
 from moorage_protocol import limits
 from moorage_protocol.format.units import show_bytes
+from moorage_protocol.host.daemon_config import CoordinatorConfig
 from moorage_protocol.model.keys import Key
 from moorage_protocol.model.work import Ref
 from moorage_protocol.payloads.payload_store import PayloadFiles, sync_folder
+from moorage_protocol.payloads.running_digest import RunningDigest
+from moorage_protocol.transport.stream_socket import StreamSocket
 from moorage_protocol.wire import transfer_messages
-from moorage_protocol.wire.transfer_messages import PIECE, Get, Put, Reply, Touch
+from moorage_protocol.wire.transfer_messages import PIECE, RECORD, Get, Put, Reply, Touch
 
 _MOVERS = 4
 _WAITING = 256
@@ -34,7 +41,7 @@ class _Draft:
     def __init__(self, files: PayloadFiles) -> None:
         self.path = files.folder / f"draft-{os.urandom(8).hex()}"
         self.file = os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400), "wb")
-        self.digest, self.size, self.used = hashlib.sha256(), 0, time.monotonic()
+        self.digest, self.size, self.used = RunningDigest(), 0, time.monotonic()
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
@@ -44,8 +51,12 @@ class _Draft:
 
 
 class _Mover:
-    def __init__(self, files: PayloadFiles, answer: Callable[[bytes, Reply], None]) -> None:
-        self._files, self._answer = files, answer
+    def __init__(
+        self, files: PayloadFiles, port: TransferPort | None, answer: Callable[[bytes, Reply], None]
+    ) -> None:
+        self._files, self._port, self._answer = files, port, answer
+        self._lock = threading.Lock()
+        """For the drafts, to which streams add from their own threads."""
         self._drafts: dict[tuple[str, str, Ref], _Draft] = {}
         self.tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="moorage-transfers", daemon=True).start()
@@ -55,14 +66,52 @@ class _Mover:
             with contextlib.suppress(queue.Empty):
                 if (task := self.tasks.get(timeout=_ABANDONED_SECONDS)) is None:
                     break
-                self._answer(task[0], self._attempt(*task[1:]))
-            oldest = time.monotonic() - _ABANDONED_SECONDS
-            for name in [name for name, draft in self._drafts.items() if draft.used < oldest]:
+                self._answer(task[0], self._reply(*task[1:]))
+            self._discard(time.monotonic() - _ABANDONED_SECONDS)
+        self._discard(math.inf)
+
+    def _discard(self, unused_since: float) -> None:
+        with self._lock:
+            for name in [name for name, draft in self._drafts.items() if draft.used < unused_since]:
                 self._drafts.pop(name).discard()
-        for draft in self._drafts.values():
-            draft.discard()
+
+    def _reply(self, key: Key, request: Put | Get | Touch) -> Reply:
+        if self._port and isinstance(request, Get) and request.wants_ticket:
+            serve = functools.partial(self._send_stream, request)
+            if self._files.has(request.ref) and (ticket := self._port.ticket(key, serve)):
+                return Reply("ok", request.offset, ticket=ticket)
+        reply = self._attempt(key, request)
+        if (
+            self._port
+            and isinstance(request, Put)
+            and request.wants_ticket
+            and reply.status == "ok"
+        ):
+            serve = functools.partial(self._take_stream, key, request, reply.offset)
+            return Reply("ok", reply.offset, ticket=self._port.ticket(key, serve))
+        return reply
+
+    def _send_stream(self, get: Get, stream: StreamSocket) -> None:
+        record = memoryview(bytearray(RECORD))
+        with self._files.path(get.ref.digest).open("rb", buffering=0) as file:
+            file.seek(get.offset)
+            while count := file.readinto(record):
+                stream.send(record[:count])
+
+    def _take_stream(self, key: Key, put: Put, offset: int, stream: StreamSocket) -> None:
+        while data := stream.receive():  # An empty piece could begin a draft, past the quota.
+            reply = self._attempt(key, Put(put.ref, put.upload, offset, data))
+            stream.send(msgspec.msgpack.encode(reply))
+            offset += len(data)
+            if reply.status != "ok":
+                stream.drain()
+                return
 
     def _attempt(self, key: Key, request: Put | Get | Touch) -> Reply:
+        with self._lock:
+            return self._carry_out(key, request)
+
+    def _carry_out(self, key: Key, request: Put | Get | Touch) -> Reply:
         ref = request.ref
         try:
             if isinstance(request, Put):
@@ -124,10 +173,16 @@ def _name(key: Key, put: Put) -> tuple[str, str, Ref]:
 
 class FolderTransfers:
     def __init__(
-        self, files: PayloadFiles, _: Callable[[], None], answer: Callable[[bytes, Reply], None]
+        self,
+        files: PayloadFiles,
+        config: CoordinatorConfig,
+        wake: Callable[[], None],
+        answer: Callable[[bytes, Reply], None],
     ) -> None:
-        self._answer = answer
-        self._movers = [_Mover(files, answer) for _ in range(_MOVERS)]
+        self._answer, self._port = answer, None
+        if config.listen and config.transfer_port is not None:
+            self._port = TransferPort(config.listen, config.transfer_port, wake)
+        self._movers = [_Mover(files, self._port, answer) for _ in range(_MOVERS)]
 
     def take(self, route: bytes, key: Key, request: transfer_messages.Request) -> None:
         if not isinstance(request, Put | Get | Touch):
@@ -139,6 +194,12 @@ class FolderTransfers:
         else:
             self._answer(route, _BUSY)
 
+    def review(self, is_valid: Callable[[Key], bool]) -> None:
+        if self._port:
+            self._port.review(is_valid)
+
     def close(self) -> None:
+        if self._port:
+            self._port.close()
         for mover in self._movers:
             mover.tasks.put(None)

@@ -60,6 +60,7 @@ class Listeners:
         while self._let_in_one(coordinator) | tcp.let_in_one(coordinator):
             if time.monotonic() > until:
                 break
+        self._transfers.review(coordinator)
         if coordinator.throttle.is_busy:
             self.poller.wake()
         hung_up, self._connections.has_lost_one = self._connections.has_lost_one, False

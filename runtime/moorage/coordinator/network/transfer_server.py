@@ -27,6 +27,7 @@ class Transfers(Protocol):
     """Carries out what was allowed, with a folder or with a bucket."""
 
     def take(self, route: bytes, key: Key, request: transfer_messages.Request) -> None: ...
+    def review(self, is_valid: Callable[[Key], bool]) -> None: ...
     def close(self) -> None: ...
 
 
@@ -99,6 +100,10 @@ class TransferServer:
                 self._allowed.clear()
             self._allowed[route] = key, ref
         return None
+
+    def review(self, coordinator: Coordinator) -> None:
+        """In each cycle. A stream makes no requests that could be refused."""
+        self._transfers.review(lambda key: coordinator.keys.valid(key.public) == key)
 
     def close(self) -> None:
         with self._waking:

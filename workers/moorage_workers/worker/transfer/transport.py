@@ -1,7 +1,6 @@
 """How a payload file gets from the coordinator's store to a worker's own folder, and back."""
 
 import contextlib
-import hashlib
 import os
 import time
 from typing import BinaryIO
@@ -9,6 +8,7 @@ from typing import BinaryIO
 from moorage_protocol.errors import PayloadError, PayloadGone, StoreFull
 from moorage_protocol.model.work import Ref
 from moorage_protocol.payloads.payload_store import PayloadFiles
+from moorage_protocol.payloads.running_digest import RunningDigest
 from moorage_protocol.transport.endpoint import Endpoint
 from moorage_protocol.transport.transfer_client import Check, TransferClient
 
@@ -39,7 +39,7 @@ class TcpTransport:
             ) from None
 
     def _download(self, job: str, ref: Ref, file: BinaryIO, check: Check) -> None:
-        digest = hashlib.sha256()
+        digest = RunningDigest()
 
         def write(data: bytes) -> None:
             digest.update(data)
