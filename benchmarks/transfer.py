@@ -13,6 +13,7 @@ import compileall
 import contextlib
 import io
 import json
+import mmap
 import os
 import re
 import shutil
@@ -40,6 +41,7 @@ CALLS = (
     "read,write,readv,writev,pread64,pwrite64,preadv,pwritev,preadv2,pwritev2,"
     "recvfrom,sendto,recvmsg,sendmsg,sendfile,splice,copy_file_range"
 )
+WARM = "BENCH_WARM_MEMORY"
 Figures = dict[str, float]
 
 
@@ -47,14 +49,24 @@ def noise(size: int) -> np.ndarray:
     return np.random.default_rng().bit_generator.random_raw(size // 8)
 
 
+def warm_memory(size: int, is_wanted: bool) -> None:
+    if is_wanted:
+        size = min(4 * size, psutil.virtual_memory().available // 2)
+        with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory[:: mmap.PAGESIZE] = bytes(len(range(0, size, mmap.PAGESIZE)))
+
+
 def take(data: np.ndarray) -> tuple[float, int]:
     return time.monotonic(), zlib.crc32(data)
 
 
-def give(size: int) -> tuple[np.ndarray, int, float, float]:
+def give(size: int, is_warm: bool = False) -> tuple[np.ndarray, int, float, float]:
     before = time.process_time()
     data = noise(size)
-    return data, zlib.crc32(data), time.process_time() - before, time.monotonic()
+    checksum = zlib.crc32(data)
+    warm_memory(size, is_warm)
+    return data, checksum, time.process_time() - before, time.monotonic()
 
 
 def cpu_seconds() -> float:
@@ -112,6 +124,7 @@ def through_moorage(folder: Path, size: int, flags: list[str], is_traced: bool) 
         client.submit(take, noise(8 * MIB)).result()  # Starts a runner, and imports.
         client.submit(give, 8 * MIB).result()
         data = noise(size)
+        warm_memory(size, WARM in os.environ)
         traced, cpu, start = is_traced and trace.stat().st_size, cpu_seconds(), time.monotonic()
         arrived, checksum = client.submit(take, data).result()
         found = {"to": arrived - start, "to_cpu": cpu_seconds() - cpu}
@@ -122,7 +135,7 @@ def through_moorage(folder: Path, size: int, flags: list[str], is_traced: bool) 
             return {"carried": carried(trace, traced) / size}
         del data
         cpu = cpu_seconds()
-        data, checksum, making, start = client.submit(give, size).result()
+        data, checksum, making, start = client.submit(give, size, WARM in os.environ).result()
         found |= {"from": time.monotonic() - start, "from_cpu": cpu_seconds() - cpu - making}
         assert checksum == zlib.crc32(data)
     return found
@@ -135,6 +148,7 @@ def through_boto3(folder: Path, size: int, endpoint: str) -> Figures:
     client = boto3.client("s3", endpoint_url=endpoint, region_name="us-east-1")
     for each in (8 * MIB, size):
         data = noise(each).tobytes()
+        warm_memory(each, WARM in os.environ)
         cpu, start = cpu_seconds(), time.monotonic()
         client.upload_fileobj(io.BytesIO(data), "probe", "plain")
         client.download_file("probe", "plain", str(folder / "plain"))
@@ -239,6 +253,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--commit", default="73bfece", help="by default, that of 0.2.0")
     parser.add_argument("--only", choices=("bucket", "folder"))
+    parser.add_argument(
+        "--warm-memory",
+        action="store_true",
+        help="touch free memory before each transfer, for a virtual machine whose host takes it "
+        "back: a page's first use then costs more than its transfer",
+    )
     parser.add_argument("--once", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.once:
@@ -247,6 +267,8 @@ def main() -> None:
     if args.only != "folder" and not shutil.which("strace"):
         sys.exit("counting the coordinator's bytes needs strace: apt-get install strace")
 
+    if args.warm_memory:
+        os.environ[WARM] = "1"
     print(f"{args.mib} MiB, {args.rounds} rounds, {len(os.sched_getaffinity(0))} cores\n")
     missed = []
     if args.only != "folder":

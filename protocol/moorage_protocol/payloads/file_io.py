@@ -48,7 +48,7 @@ class _Digest:
 
 
 @functools.cache
-def _write_back() -> Callable[[int], object]:
+def write_back() -> Callable[[int], object]:
     """Has the disk start on a file's new pages. It is only a hint: errors show at the sync."""
     try:
         call = ctypes.CDLL(None).sync_file_range
@@ -67,7 +67,7 @@ def write(file: BinaryIO, pieces: Sequence[bytes | memoryview], size: int) -> st
         for view in (memoryview(piece) for piece in pieces):
             for start in range(0, len(view), _STEP):
                 if file.write(view[start : start + _STEP]) == _STEP:
-                    _write_back()(file.fileno())
+                    write_back()(file.fileno())
         file.flush()
         os.fsync(file.fileno())
     finally:
@@ -76,7 +76,7 @@ def write(file: BinaryIO, pieces: Sequence[bytes | memoryview], size: int) -> st
 
 
 def hash_and_sync(file: io.BufferedReader) -> str:
-    _write_back()(file.fileno())
+    write_back()(file.fileno())
     name = hashlib.file_digest(file, "sha256").hexdigest()
     os.fsync(file.fileno())
     return name

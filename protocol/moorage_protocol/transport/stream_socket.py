@@ -19,6 +19,7 @@ import time
 from collections.abc import Callable
 
 from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from moorage_protocol.wire.transfer_messages import RECORD, TICKET_ID
@@ -47,7 +48,7 @@ class StreamSocket:
         is_coordinator: bool = False,
     ) -> None:
         self._socket, self._cipher, self._check = connection, AESGCM(secret), check
-        self.patience_seconds = patience_seconds
+        self._key, self.patience_seconds = algorithms.AES(secret), patience_seconds
         self._own, self._other = (_COORDINATOR, _PEER) if is_coordinator else (_PEER, _COORDINATOR)
         self._sent = self._received = 0
         self._buffer = memoryview(b"")
@@ -71,11 +72,15 @@ class StreamSocket:
         self._open(hello[-_TAG:])
 
     def send(self, data: bytes | memoryview) -> None:
-        sealed = self._cipher.encrypt(_NONCE.pack(self._own, self._sent), data, None)
+        # `AESGCM.encrypt` would take new memory for each record, which costs as much as sealing.
+        sealer = Cipher(self._key, modes.GCM(_NONCE.pack(self._own, self._sent))).encryptor()
         self._sent += 1
-        head = memoryview(_LENGTH.pack(len(data)))
-        self._move(head, lambda rest: self._socket.send(rest, socket.MSG_MORE))
-        self._move(memoryview(sealed), self._socket.send)
+        record = self._room(_LENGTH.size + len(data) + _TAG)
+        _LENGTH.pack_into(record, 0, len(data))
+        sealer.update_into(data, record[_LENGTH.size :])
+        sealer.finalize()
+        record[-_TAG:] = sealer.tag
+        self._move(record, self._socket.send)
 
     def receive(self) -> bytes:
         (size,) = _LENGTH.unpack(self._read(_LENGTH.size))
@@ -100,11 +105,14 @@ class StreamSocket:
         except InvalidTag:
             raise Broken("a record was changed on its way") from None
 
-    def _read(self, size: int) -> memoryview:
+    def _room(self, size: int) -> memoryview:
         """Good until the next call."""
         if len(self._buffer) < size:
             self._buffer = memoryview(bytearray(size))
-        view = self._buffer[:size]
+        return self._buffer[:size]
+
+    def _read(self, size: int) -> memoryview:
+        view = self._room(size)
         self._move(view, lambda rest: self._socket.recv_into(rest, 0, socket.MSG_WAITALL))
         return view
 

@@ -20,6 +20,7 @@ from moorage_protocol.format.units import show_bytes
 from moorage_protocol.host.daemon_config import CoordinatorConfig
 from moorage_protocol.model.keys import Key
 from moorage_protocol.model.work import Ref
+from moorage_protocol.payloads.file_io import write_back
 from moorage_protocol.payloads.payload_store import PayloadFiles, sync_folder
 from moorage_protocol.payloads.running_digest import RunningDigest
 from moorage_protocol.transport.stream_socket import StreamSocket
@@ -30,8 +31,9 @@ _MOVERS = 4
 _WAITING = 256
 """How many requests, and how many unfinished uploads, one mover holds."""
 _ABANDONED_SECONDS = 120.0
-_SYNC_EVERY = 16 * limits.MIB
+_SYNC_EVERY = 64 * limits.MIB
 """So that neither the last piece's answer nor a commit waits for gigabytes to be flushed."""
+_WRITE_BACK_EVERY = 4 * limits.MIB
 _SPARE = 4 * limits.MIB
 _MISSING, _BUSY = Reply("missing"), Reply("busy")
 _Task = tuple[bytes, Key, Put | Get | Touch]
@@ -147,12 +149,14 @@ class _Mover:
             draft = self._drafts[name] = _Draft(files)
         draft.used = time.monotonic()
         if put.offset == draft.size and put.data:
-            draft.file.write(put.data)
             draft.digest.update(put.data)
+            draft.file.write(put.data)
             draft.size += len(put.data)
             if draft.size >= ref.size or draft.size % _SYNC_EVERY < len(put.data):
                 draft.file.flush()
                 os.fsync(draft.file.fileno())
+            elif draft.size % _WRITE_BACK_EVERY < len(put.data):
+                write_back()(draft.file.fileno())
         if draft.size < ref.size:
             return Reply("ok", draft.size)
         with contextlib.ExitStack() as stack:
