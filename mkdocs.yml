@@ -76,6 +76,7 @@ nav:
       - operating/autoscaling.md
       - operating/monitoring.md
       - operating/outages.md
+      - operating/object-storage.md
       - operating/failover.md
       - operating/backups.md
       - operating/upgrades.md

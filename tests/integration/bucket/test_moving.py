@@ -132,7 +132,7 @@ def test_a_standby_needs_only_the_database_and_the_bucket(
     with place.s3.frozen():
         a.kill(active)
         shutil.rmtree(a.dir)
-        check = client.options(secrets=["TOKEN"]).run(["sh", "-c", 'test "${#TOKEN}" = 14'])
+        check = client.options(secrets=["TOKEN"], code=False).run(["sh", "-c", 'test "${#TOKEN}" = 14'])
         assert check.accepted()
     assert check.result() == 0
     assert result.result() == noise(MIB)

@@ -29,7 +29,7 @@ def test_small_jobs_go_on_while_the_bucket_hangs(start_hosts, place):
         reading = pool.submit(old.logs)
         erasing = pool.submit(hosts.owner.erase, [private.id])
         assert list(ann.map(abs, range(-50, 0))) == list(range(50, 0, -1))
-        assert ann.run([sys.executable, "-c", LINES]).result() == 0
+        assert ann.options(code=False).run([sys.executable, "-c", LINES]).result() == 0
         assert ann.job(ann.jobs(limit=1)[0].id).logs() == PRINTED
         assert not any(each.done() for each in (sending, reading, erasing))
         place.s3.thaw()

@@ -30,6 +30,7 @@ REASONS = {
     "a lost host": Reason(r"moorage retire", "plain"),
     "an installation": Reason(r"pip install|make demo"),
     "a database server": Reason(r"postgresql://"),
+    "a bucket": Reason(r"s3://"),
     "root": Reason(r"useradd"),
     "systemd": Reason(r"systemd"),
     "Docker": Reason(r"docker compose"),

@@ -14,6 +14,10 @@ from moorage_protocol.host.state_dir import Home
 
 _PACKAGES = "moorage", "moorage_protocol", "moorage_workers"
 _LOGINS = ".ssh", ".gnupg", ".aws", ".kube", ".git-credentials"
+_NAME_LOGINS = (
+    *("CREDENTIALS_DIRECTORY", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"),
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+)
 CACHES = ".cache", ".config", ".cupy", ".local/share", ".nv", ".triton"
 
 
@@ -62,7 +66,7 @@ def from_guests(state: Home, private: Iterable[str]) -> list[str | Path]:
         Path(variable("XDG_STATE_HOME") or home / ".local/state", "moorage"),
         *(home / name for name in _LOGINS),
         variable("PGPASSFILE") or home / ".pgpass",
-        *filter(None, [variable("CREDENTIALS_DIRECTORY")]),
+        *(path for name in _NAME_LOGINS if (path := variable(name)) and path != os.devnull),
     ]
 
 
