@@ -1,5 +1,6 @@
 """The SHA-256 of bytes as they arrive. It takes longer than receiving them, so it runs beside."""
 
+import functools
 import hashlib
 import threading
 from collections import deque
@@ -7,6 +8,15 @@ from collections import deque
 from moorage_protocol.limits import MIB
 
 _START_AT, _MOST_WAITING = 2 * MIB, 8 * MIB
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc keeps twice the largest block that was ever freed, and returns the rest to the kernel.
+
+    Faulting in the waiting pieces' memory anew would take a tenth of a transfer's time.
+    """
+    bytes(_MOST_WAITING)
 
 
 class RunningDigest:
@@ -26,6 +36,7 @@ class RunningDigest:
             if self._is_running or self._waiting < _START_AT:
                 return
             self._is_running = True
+        _keep_freed_memory()
         try:
             threading.Thread(target=self._catch_up, name="moorage-digest", daemon=True).start()
         except RuntimeError:  # No thread can be had while the interpreter shuts down.

@@ -1,6 +1,7 @@
 """Work between a client, a coordinator and workers that share no directory."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import shutil
@@ -16,8 +17,10 @@ import pytest
 import trio
 
 import moorage
+from moorage.coordinator.network.folder_transfers import FolderTransfers
 from moorage.coordinator.network.transfer_server import TransferServer
 from moorage_protocol import limits
+from moorage_protocol.host.daemon_config import CoordinatorConfig
 from moorage_protocol.model.events import SessionSaved
 from moorage_protocol.model.keys import Key
 from moorage_protocol.model.work import Ref
@@ -179,7 +182,8 @@ def test_an_upload_that_would_fill_the_disk_is_refused_before_it_starts(tmp_path
     disk = shutil.disk_usage(tmp_path)._replace(free=100 * limits.MIB)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
     put = msgspec.msgpack.encode(Put(Ref("a" * 64, 200 * limits.MIB), "upload"))
-    with contextlib.closing(TransferServer(PayloadFiles(tmp_path), lambda: None)) as transfers:
+    folder = functools.partial(FolderTransfers, PayloadFiles(tmp_path), CoordinatorConfig())
+    with contextlib.closing(TransferServer(folder, lambda: None)) as transfers:
         transfers.receive(Mock(), Key("ann", "admin", "0" * 64, ""), b"route", put)
         until(lambda: transfers.replies)
         assert not any(tmp_path.iterdir())

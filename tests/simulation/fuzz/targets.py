@@ -16,6 +16,7 @@ from moorage.audit import verify
 from moorage.audit.reports.prices import read_prices
 from moorage.client.jobs.arrays import read_indices
 from moorage.client.jobs.options import Options
+from moorage.coordinator.network.folder_transfers import FolderTransfers
 from moorage.coordinator.network.transfer_server import TransferServer
 from moorage.core.state.records import Job, State
 from moorage.receipts import Receipt, asking, values
@@ -30,6 +31,7 @@ from moorage_protocol.capabilities.gpu_catalog import simulated_device
 from moorage_protocol.capabilities.matching import match, match_amounts
 from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.errors import ConnectionRefused, InvalidValue, PayloadError
+from moorage_protocol.host.daemon_config import CoordinatorConfig
 from moorage_protocol.model.keys import Key
 from moorage_protocol.model.ranges import Entry
 from moorage_protocol.model.work import Outcome, Ref, Work
@@ -81,6 +83,10 @@ def connection(data, dir):
             line.receive(choices.damage(frame) if choices.one_in(3) else frame)
 
 
+def folder(files):
+    return functools.partial(FolderTransfers, files, CoordinatorConfig())
+
+
 def transfers(data, dir):
     """Each request gets one reply, and only what matches its name is stored."""
     choices, content = Choices(data), b"content"
@@ -88,7 +94,7 @@ def transfers(data, dir):
     choices.likely = {"ref": lambda: ref, "data": lambda: content[: choices.below(8)]}
     with (
         Bench(dir) as bench,
-        contextlib.closing(TransferServer(bench.files, lambda: None)) as handler,
+        contextlib.closing(TransferServer(folder(bench.files), lambda: None)) as handler,
     ):
         for _ in range(10):
             key = Key("k", choices.pick(("admin", "client", "worker", "auditor")), "0" * 64, "t")
