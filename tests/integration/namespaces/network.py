@@ -1,5 +1,7 @@
 """Hosts in network namespaces of their own, on a bridge that is in yet another. Needs root."""
 
+import contextlib
+import ctypes
 import os
 import subprocess
 
@@ -8,6 +10,11 @@ _NOBODYS = "02:00:00:00:00:ff"
 
 def _ip(*words):
     subprocess.run(["ip", *words], check=True, capture_output=True)
+
+
+def _join(namespace):
+    if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 class Network:
@@ -46,6 +53,24 @@ class Network:
     def on(self, host):
         """What goes before a command, to run it there."""
         return ["ip", "netns", "exec", self._name(host)]
+
+    @contextlib.contextmanager
+    def entered(self, host):
+        """The calling thread's new sockets are that host's."""
+        with open("/proc/thread-self/ns/net") as own, open(f"/run/netns/{self._name(host)}") as its:
+            _join(its)
+            try:
+                yield
+            finally:
+                _join(own)
+
+    def limit(self, host, rate=None):
+        """How fast packets reach it, such as `8mbit`. Without a rate, as fast as they can."""
+        how = ["tbf", "rate", rate, "burst", "256kb", "latency", "50ms"] if rate else ["pfifo"]
+        port = "dev", f"to-{host}", "root"
+        subprocess.run(
+            ["tc", "-n", self._name("bridge"), "qdisc", "replace", *port, *how], check=True
+        )
 
     def _pairs(self, host, others):
         for other in others or self.addresses.keys() - {host}:

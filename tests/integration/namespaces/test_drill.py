@@ -33,22 +33,28 @@ class Site:
         home = str(self.root / host)
         return os.environ | {"XDG_CONFIG_HOME": home, "XDG_STATE_HOME": home}
 
+    def _on(self, host):
+        return self.network.on(host)
+
+    def _place_of_payloads(self):
+        return "--shared", self.root / "shared"
+
     def start(self, host, *argv, **how):
-        argv = [*self.network.on(host), *map(str, argv)]
+        argv = [*self._on(host), *map(str, argv)]
         self.processes[host] = subprocess.Popen(argv, env=self._environment(host), **how)
 
     def run(self, host, *args):
-        argv = [*self.network.on(host), *MOORAGE, *map(str, args)]
+        argv = [*self._on(host), *MOORAGE, *map(str, args)]
         how = {"env": self._environment(host), "cwd": self.root, "timeout": 200}
         done = subprocess.run(argv, capture_output=True, text=True, **how)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    def coordinator(self, host):
+    def coordinator(self, host, lease=8):
         both = ",".join(f"tcp://{self.network.addresses[each]}:{PORT}" for each in "ab")
         where = "--listen", f"tcp://0.0.0.0:{PORT}", "--advertise", both
-        store = "--store", self.store, "--shared", self.root / "shared"
-        self.start(host, *MOORAGE, "coordinator", *where, *store, "--lease", 8)
+        store = "--store", self.store, *self._place_of_payloads()
+        self.start(host, *MOORAGE, "coordinator", *where, *store, "--lease", lease)
 
     def listens(self, host):
         table = Path(f"/proc/{self.processes[host].pid}/net/tcp").read_text()
@@ -63,15 +69,15 @@ class Site:
         found = json.loads(self.run("laptop", "workers", "--json"))
         return {worker["id"] for worker in found if worker["state"] == "present"}
 
-    def start_load(self):
+    def start_load(self, *args):
         script = Path(__file__).with_name("load.py")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.start("laptop", sys.executable, "-P", script, self.root / "starts", **pipes)
+        self.start("laptop", sys.executable, "-P", script, self.root / "starts", *args, **pipes)
         lines = map(json.loads, self.processes["laptop"].stdout)
         self.reader = threading.Thread(target=lambda: [self.finished.append(x) for x in lines])
         self.reader.start()
 
-    def served_since(self, moment):
+    def served_since(self, moment, kinds=("small", "call", "large")):
         """Seconds until a job that was submitted after `moment` had its result."""
 
         def done(kind):
@@ -79,17 +85,21 @@ class Site:
             new = (job for job in self.finished if job["began"] > moment and job["kind"] in kind)
             return [job["ended"] for job in new if job["result"] == "right"]
 
-        for kind in ("small", "call", "large"):
+        for kind in kinds:
             until(lambda: done([kind]), 150)  # noqa: B023
         return min(done(["small", "call", "large", "once"])) - moment
 
+    def kill(self, host):
+        """With all that it has started."""
+        if (process := self.processes[host]).poll() is None:
+            for each in (process, *psutil.Process(process.pid).children(recursive=True)):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    each.kill()
+        process.wait()
+
     def close(self):
-        for process in self.processes.values():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                for each in (*psutil.Process(process.pid).children(recursive=True), process):
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        each.kill()
-            process.wait()
+        for host in self.processes:
+            self.kill(host)
 
 
 @pytest.fixture
@@ -116,7 +126,6 @@ def set_up(site):
         site.start(host, *MOORAGE, "worker", "--cpu", "--name", host, "--memory-limit", "1GiB")
     site.run("laptop", "join", "ann.key")
     until(lambda: site.workers() == {"w1", "w2"}, 150)
-    site.start_load()
 
 
 def faults(site):
@@ -159,11 +168,8 @@ def faults(site):
         yield f"PostgreSQL {'crashed' if crash else 'restarted'}, from its start", time.monotonic()
 
 
-def test_nothing_is_lost_or_doubled(site):
-    set_up(site)
-    site.served_since(time.monotonic())
-    for name, moment in faults(site):
-        print(f"{site.served_since(moment):5.1f} s  {name}")
+def end_load_and_check(site):
+    """Gives the log's events, by their type."""
     site.processes["laptop"].stdin.close()
     assert site.processes["laptop"].wait(200) == 0
     site.reader.join()
@@ -183,6 +189,16 @@ def test_nothing_is_lost_or_doubled(site):
     assert sorted(work["id"] for work in submitted if work.get("kind") != "session") == told
     outcomes = sorted(event["job"] for event in events["job_finished"])
     assert outcomes == sorted(work["id"] for work in submitted)
+    return events
+
+
+def test_nothing_is_lost_or_doubled(site):
+    set_up(site)
+    site.start_load()
+    site.served_since(time.monotonic())
+    for name, moment in faults(site):
+        print(f"{site.served_since(moment):5.1f} s  {name}")
+    events = end_load_and_check(site)
     assert len(events["coordinator_started"]) >= 7
     assert {event["worker"] for event in events["worker_gone"]} == {"w1", "w2"}
     site.run("db", "audit", "verify", "--log", site.store, "--checkpoint", latest_checkpoint(site))
