@@ -29,7 +29,7 @@ ENV PATH=/opt/moorage/bin:${PATH} \
     MOORAGE_DIR=/var/lib/moorage/state \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001
-EXPOSE 7411 8470
+EXPOSE 7411 7412 8470
 HEALTHCHECK --interval=15s --timeout=10s --start-period=10m CMD ["moorage", "health"]
 ENTRYPOINT ["tini", "--", "moorage"]
 CMD ["coordinator", "--listen", "tcp://0.0.0.0:7411"]

@@ -18,7 +18,8 @@ services:
     environment:
       MOORAGE_LISTEN: tcp://0.0.0.0:7411
       MOORAGE_ADVERTISE: ${ADVERTISE:-tcp://127.0.0.1:7411}
-    ports: ["${BIND:-127.0.0.1}:7411:7411"]
+      MOORAGE_TRANSFER_PORT: "7412"
+    ports: ["${BIND:-127.0.0.1}:7411:7411", "${BIND:-127.0.0.1}:7412:7412"]
     volumes: ["state:/var/lib/moorage"]
     healthcheck:
       test: [CMD, moorage, health, --ready]

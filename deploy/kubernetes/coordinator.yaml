@@ -41,11 +41,12 @@ spec:
             - {name: MOORAGE_DIR, value: /var/lib/moorage/state}
             - {name: MOORAGE_SHARED, value: /shared/moorage}
             - {name: MOORAGE_LISTEN, value: "tcp://0.0.0.0:7411"}
+            - {name: MOORAGE_TRANSFER_PORT, value: "7412"}
             - name: MOORAGE_ADVERTISE
               value: tcp://coordinator-0.moorage.svc:7411,tcp://coordinator-1.moorage.svc:7411
             - name: MOORAGE_STORE
               valueFrom: {secretKeyRef: {name: moorage-store, key: url}}
-          ports: [{name: moorage, containerPort: 7411}]
+          ports: [{name: moorage, containerPort: 7411}, {name: transfer, containerPort: 7412}]
           # Without a snapshot, it reads the whole log first.
           startupProbe:
             exec: {command: [moorage, health]}
@@ -112,7 +113,7 @@ metadata:
 spec:
   selector: {statefulset.kubernetes.io/pod-name: moorage-coordinator-0}
   publishNotReadyAddresses: true
-  ports: [{name: moorage, port: 7411}]
+  ports: [{name: moorage, port: 7411}, {name: transfer, port: 7412}]
 ---
 apiVersion: v1
 kind: Service
@@ -121,4 +122,4 @@ metadata:
 spec:
   selector: {statefulset.kubernetes.io/pod-name: moorage-coordinator-1}
   publishNotReadyAddresses: true
-  ports: [{name: moorage, port: 7411}]
+  ports: [{name: moorage, port: 7411}, {name: transfer, port: 7412}]
