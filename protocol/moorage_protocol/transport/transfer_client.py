@@ -32,9 +32,9 @@ def _slice(
     """`size` bytes at a time from `offset` on, however the parts divide the bytes."""
     views: list[memoryview] = []
     skip, room = offset, size
-    for part in map(memoryview, parts):
+    for part in parts:
         at, skip = min(skip, len(part)), max(skip - len(part), 0)
-        while view := part[at : at + room]:
+        while view := memoryview(part)[at : at + room]:
             views.append(view)
             at, room = at + len(view), room - len(view)
             if not room:
