@@ -10,6 +10,14 @@ INLINE_PAYLOAD = 64 * KIB
 
 PAYLOAD = 64 * GIB
 
+LARGE_INPUT = MIB
+"""From this size on, a file counts for placement, and is worth fetching before its job starts."""
+CACHED_NAMES = 128
+"""Of how many large inputs in its cache a worker tells: those that it has used last."""
+CACHED_FILES = 10_000
+PREFETCHES = 4
+"""For how many queued jobs one worker fetches."""
+
 FRAME = 64 * MIB
 FRAME_MESSAGES = 256
 WINDOW = 16

@@ -218,6 +218,7 @@ _READERS: dict[str, Callable[[Any, str], object]] = {
     "scratch": _place,
     "scratch_limit": _size_limit,
     "environment_limit": _size_limit,
+    "input_cache_limit": _size_limit,
     "max_processes": _within(1, 1 << 22),
     "suspension": read_flag,
     "share_engines": read_flag,
@@ -292,6 +293,7 @@ class Settings:
     scratch: str = ""
     scratch_limit: int = 0
     environment_limit: int = ENVIRONMENTS
+    input_cache_limit: int = 0
     max_processes: int = PROCESSES
     suspension: bool = True
     share_engines: bool = True

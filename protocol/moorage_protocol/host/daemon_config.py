@@ -78,6 +78,8 @@ class WorkerPlan(DaemonArgs, frozen=True):
     cache_limit: int = PROMPT_CACHE
     output_limit: int = OUTPUT
     environment_limit: int = ENVIRONMENTS
+    input_cache_limit: int = 0
+    """Without one, it takes a share of the disk."""
     key: str = ""
     """A key file. Without one, the coordinator is in the same directory."""
     addresses: tuple[str, ...] = ()

@@ -225,6 +225,15 @@ class MemoryChanged(Fact, frozen=True):
     residents: tuple[Resident, ...] = ()
 
 
+class CacheChanged(Fact, frozen=True):
+    """A worker has a payload folder of its own, and the large inputs in it have changed so."""
+
+    worker: str
+    added: tuple[tuple[str, int], ...] = ()
+    """Their `input_names`, and their sizes."""
+    removed: tuple[str, ...] = ()
+
+
 class ProbeFailed(Fact, frozen=True):
     """A worker has found its device broken, by probing it again or from NVML."""
 
@@ -238,6 +247,8 @@ class JobSubmitted(Fact, frozen=True):
     """Those of its dependencies that had finished, as looked up in the index."""
     workers_starting: bool = False
     """A worker may be about to join, whose report is not known yet."""
+    takes_large: bool = False
+    """It takes a large result or large outputs of one of those in `settled`."""
 
 
 class JobsReviewed(Fact, frozen=True):
@@ -551,7 +562,18 @@ class WorkerRejected(Decision, frozen=True):
 
 
 Rule = Literal[
-    "idle", "best_fit", "resident", "host", "ahead", "session", "reader", "cost", "gang", "reserved"
+    "idle",
+    "best_fit",
+    "resident",
+    "host",
+    "ahead",
+    "session",
+    "reader",
+    "cost",
+    "gang",
+    "reserved",
+    "inputs",
+    "prefetched",
 ]
 
 
@@ -570,6 +592,18 @@ class Placed(Decision, frozen=True):
     route: Route | None = None
     over: str = ""
     """Another tenant with queued work, which had used more of its share."""
+    cached: int = 0
+    """How many bytes of its large inputs the worker had."""
+
+
+class PrefetchOrdered(Decision, frozen=True):
+    """A busy worker is to fetch the inputs of a queued job, which may still start anywhere.
+
+    The order ends when the job leaves the queue, or the worker stops taking work.
+    """
+
+    job: str
+    worker: str
 
 
 class Reserved(Decision, frozen=True):
@@ -758,6 +792,7 @@ Event = (
     | WorkerOverdue
     | WorkersRetired
     | MemoryChanged
+    | CacheChanged
     | ProbeFailed
     | JobSubmitted
     | JobsReviewed
@@ -802,6 +837,7 @@ Event = (
     | WorkerAdmitted
     | WorkerRejected
     | Placed
+    | PrefetchOrdered
     | Reserved
     | Unreserved
     | NodeOrdered

@@ -28,6 +28,8 @@ RULES = {
     "idle": "the first idle worker that can run it",
     "best_fit": "the worker whose free memory fits it best",
     "resident": "the worker that has its resident object or kernel",
+    "inputs": "the worker that has most of its large inputs",
+    "prefetched": "the worker that had begun to fetch its inputs while it was busy",
     "host": "a host with CPUs to spare; it holds no device",
     "session": "the worker of its session",
     "ahead": "queued behind short jobs on the least loaded worker",

@@ -18,6 +18,7 @@ from moorage_protocol.model.columns import Payloads, Refs, Successes
 from moorage_protocol.model.events import ErasedFrom, Offer, Way, tag_of
 from moorage_protocol.model.id_ranges import ids_of
 from moorage_protocol.model.inference import Blocks, GpuRoom, Model, Pin, Prompt, Route, Serving
+from moorage_protocol.model.input_names import InputName
 from moorage_protocol.model.keys import Key, PublicKey
 from moorage_protocol.model.process_spec import Variables
 from moorage_protocol.model.ranges import can_repeat, check_ids, works_of
@@ -59,6 +60,7 @@ Inline = Annotated[bytes, Meta(max_length=limits.INLINE_PAYLOAD)] | None
 Ids = Annotated[tuple[Id, ...], Meta(max_length=limits.IDS)]
 _ITEMS, _TOKENS = Meta(max_length=limits.ITEMS), Meta(max_length=limits.TOKENS)
 _PACKS = Meta(max_length=limits.INPUTS)
+_CACHED = Meta(max_length=limits.CACHED_NAMES)
 Drift = Annotated[float, Meta(ge=0, le=2)]
 Libraries = Annotated[tuple[Name, ...], Meta(max_length=16)]
 
@@ -292,6 +294,13 @@ class Memory(Message, frozen=True):
     residents: Annotated[tuple[Resident, ...], _ITEMS] = ()
 
 
+class Cached(Message, frozen=True):
+    """A change to the large inputs in its own folder. After each welcome, all are sent again."""
+
+    added: Annotated[tuple[tuple[InputName, Count], ...], _CACHED] = ()
+    removed: Annotated[tuple[InputName, ...], _CACHED] = ()
+
+
 class Unsound(Message, frozen=True):
     """Its device has failed a probe."""
 
@@ -495,6 +504,21 @@ class Preload(Message, frozen=True):
     libraries: tuple[str, ...]
     is_guest: bool = False
     cpus: int = 0
+
+
+class QueuedInputs(Record, frozen=True):
+    job: str
+    tenant: str
+    input: Ref
+    files: tuple[Ref, ...]
+    names: tuple[str, ...]
+    """For each file its name among the `input_names`, or nothing."""
+
+
+class Prefetch(Message, frozen=True):
+    """Fetch these, as far as the cache has room. It replaces the last such order."""
+
+    jobs: tuple[QueuedInputs, ...] = ()
 
 
 class Purge(Message, frozen=True):
@@ -1049,6 +1073,7 @@ FromWorker = (
     | Pinned
     | SuspensionNews
     | Memory
+    | Cached
     | Unsound
     | Credential
     | Activities
@@ -1066,6 +1091,7 @@ ToWorker = (
     | Stop
     | Park
     | Preload
+    | Prefetch
     | Purge
     | Discard
     | Suspend

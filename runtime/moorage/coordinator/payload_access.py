@@ -73,12 +73,12 @@ def files_for(ledger: Ledger, job: Job) -> tuple[Ref, ...]:
 
 
 def may_fetch(ledger: Ledger, key: Key, ref: Ref, job_id: str) -> bool:
-    """A worker gets only what its own running attempts read."""
+    """A worker gets only what its own running attempts read, and what it is told to prefetch."""
     if key.role != "worker":
         return may_name(ledger, key, ref)
     state = ledger.cluster.state
-    if not (job := state.jobs.get(job_id)) or job.phase != "running":
+    if not (job := state.jobs.get(job_id)):
         return False
-    workers = (state.workers.get(name) for name in job.attempts[-1].placed.workers)
+    workers = map(state.workers.get, state.readers_of(job))
     is_there = any(worker and worker.offer.key == key.name for worker in workers)
     return is_there and ref.digest in digests_for(ledger, job)

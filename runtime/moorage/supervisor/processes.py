@@ -66,6 +66,7 @@ def plan_workers(settings: Settings, parent: int | None, quiet: bool) -> list[Wo
         ),
         scratch=settings.scratch and os.path.abspath(settings.scratch),
         environment_limit=settings.environment_limit,
+        input_cache_limit=settings.input_cache_limit,
         scratch_limit=settings.scratch_limit,
         max_processes=settings.max_processes,
         suspension=settings.suspension,

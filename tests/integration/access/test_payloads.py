@@ -39,11 +39,12 @@ def fetched(hosts, worker="w0"):
 
 
 @pytest.mark.parametrize("size", [limits.INLINE_PAYLOAD, PIECE, 3 * WINDOW * PIECE + 1])
-def test_large_arguments_and_results_cross_and_leave_no_copy(hosts, ann, size):
+def test_large_arguments_and_results_cross_and_only_results_leave_a_copy(hosts, ann, size):
     ann.submit(np.invert, 0).result()  # Its code stays for later jobs.
     data, before = np.frombuffer(os.urandom(size), np.uint8), fetched(hosts)
-    assert np.array_equal(ann.submit(np.invert, data).result(), ~data)
-    until(lambda: fetched(hosts) <= before)
+    job = ann.submit(np.invert, data)
+    assert np.array_equal(job.result(), ~data)
+    until(lambda: fetched(hosts) - before == {job.explain().attempts[-1].ending.payload.digest})
     assert not (hosts.root / "laptop" / "moorage").exists()
 
 

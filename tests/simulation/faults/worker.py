@@ -11,6 +11,7 @@ from moorage_workers.worker.coordinator_link import CoordinatorLink
 from moorage_workers.worker.drivers.interface import HOLDER
 from moorage_workers.worker.executor import Executor
 from moorage_workers.worker.machine import Series
+from tests.simulation.faults.caches import StandInCache, has_caches
 from tests.simulation.faults.clock import Alarm
 from tests.simulation.faults.drivers import StandInDriver
 from tests.simulation.faults.suspender import StandInSuspender
@@ -40,6 +41,7 @@ class Worker:
         self.link, self.driver = _WatchedLink(self, offer), StandInDriver(self)
         drivers = dict.fromkeys([*TRAITS, HOLDER], self.driver)
         self._executor = Executor(self.link, drivers, StandInSuspender(self), _cannot_start)
+        self._cache = StandInCache(self.link) if has_caches(world) else None
         self.alive = True
         self.engines = {}
         self._alarm = Alarm(world.clock, self._wake)
@@ -86,9 +88,14 @@ class Worker:
             self.die()
             return
         for order in orders:
+            if isinstance(order, m.Prefetch):
+                self._cache.prefetch(order)
+                continue
             for each in order.dispatches if isinstance(order, Series) else [order]:
                 if isinstance(each, m.Dispatch):
                     self.world.oracle.worker_is_told(self, each)
+                    if self._cache:
+                        self._cache.dispatch(each)
             self._executor.take(order, self.now)
         connection = self.link.connection
         if orders or self.leaving or not (connection.is_open and connection.is_settled):

@@ -14,6 +14,7 @@ from moorage_protocol.model.work import SessionTerms, Work, gang_of
 from moorage_protocol.payloads.payload_store import SALT
 from moorage_protocol.record import digest_of
 from moorage_protocol.wire import messages as m
+from tests.simulation.faults.caches import objects_for
 from tests.simulation.faults.machines import Machine
 from tests.simulation.faults.values import packed
 
@@ -78,6 +79,8 @@ def submit(world, client, needs=PLAIN, ms=50, fate="succeeded", **fields):
     ref, data = packed(world, job.encode())
     usual = {"tenant": TENANTS[0], "submitter": "user", "name": "f", "code": f"{ms}", "retries": 2}
     amounts = {"memory": needs.memory, "cpus": needs.cpus, "gang": gang_of(needs)}
+    if fields.get("kind", "function") in ("function", "command", "session"):
+        usual["uses"] = objects_for(world, job)
     work = Work(id=job, input=ref, needs=_digest(needs), **usual | amounts | fields)
     world.specs[job] = Spec(work, needs, data, ms, fate)
     client.submit(world.specs[job])

@@ -39,6 +39,7 @@ class World:
         self.terms = terms or self.choose_terms()
         self.clock, self.tally = Clock(), Counter()
         self.specs, self.workers, self.failing_devices = {}, {}, []
+        self.objects = {}
         self._incarnations = 0
         self.network, self.oracle = Network(self), self.make_oracle(self)
         self.coordinator = Coordinator(self)

@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 import trio
 
+from moorage_protocol.host.daemon_config import WorkerPlan
 from moorage_protocol.host.state_dir import Home
 from moorage_protocol.model.work import RETURNED, Gang, Ref, Work
 from moorage_protocol.payloads.payload_store import PayloadFiles
@@ -26,6 +27,7 @@ class Bench:
         poller = SimpleNamespace(wake=self.ended.set)
         children = SimpleNamespace(nursery=nursery, poller=poller)
         worker = Mock(files=self.files, link=self.link, children=children)
+        worker.plan = WorkerPlan(str(root), input_cache_limit=100)
         worker.state, worker.sandboxes.home_of = Home(root), Home(root).of_tenant
         self.home = worker.state.of_tenant("lab")
         self.transfer_staging = TransferStaging(worker, self, self.delivered.append)
@@ -34,6 +36,9 @@ class Bench:
         self.began.set()
         self.gate.wait()
         files.path(ref.digest).write_bytes(bytes(ref.size))
+
+    def stored(self):
+        return [path for path in self.files.folder.rglob("*") if path.is_file()]
 
     async def arrive(self):
         self.gate.set()
@@ -81,7 +86,7 @@ async def test_what_a_stopped_runner_wrote_is_deleted_once_nothing_runs(bench):
     assert bench.files.has(unreported)
     bench.link.held.clear()
     bench.transfer_staging.tidy()
-    assert not any(bench.files.folder.iterdir())
+    assert not bench.stored()
 
 
 @pytest.mark.trio
@@ -94,7 +99,7 @@ async def test_a_file_that_arrives_after_its_attempt_went_back_is_deleted(bench)
     bench.transfer_staging.tidy()
     await bench.arrive()
     bench.transfer_staging.tidy()
-    assert not any(bench.files.folder.iterdir())
+    assert not bench.stored()
 
 
 @pytest.mark.trio
@@ -105,6 +110,7 @@ async def test_a_job_too_short_to_be_seen_running_counts_as_a_use(bench):
         os.utime(path, (0, 0))
     work = Work("job", "lab", "ann", "", "", Ref("0" * 64, 1), "", snapshot=ref)
     bench.transfer_staging.take(m.Dispatch(2, 1, work, "whole", b"x", files=(ref,)))
+    await bench.arrive()
     bench.transfer_staging.tidy()
     assert bench.files.has(ref)
     assert unpacked.is_dir()

@@ -79,7 +79,7 @@ class CoordinatorLink:
         self._masked: dict[int, dict[Stream, MaskedStream]] = {}
         self._withheld: set[int] = set()
         self._last_errors: dict[int, bytes] = {}
-        self.upload: Callable[[int, list[Ref]], None] | None = None
+        self.upload: Callable[[Notice, list[Ref]], None] | None = None
         """Is given the files that an attempt's report names, which waits for `uploaded`."""
         self._uploads: Counter[int] = Counter()
         self._lines: dict[int, RankLines] = {}
@@ -89,6 +89,7 @@ class CoordinatorLink:
         self._background: list[m.Saved] = []
         self._output_in_flight = 0
         self._engines: dict[str, set[int]] = {}
+        self._cached: dict[str, int] | None = None
         self._replies: dict[int, tuple[list[int], list[str]]] = {}
 
     def _hello(self, log: str) -> m.WorkerHello:
@@ -98,7 +99,7 @@ class CoordinatorLink:
         )
         return m.WorkerHello(log, offer, self._report, tuple(self.held))
 
-    def receive(self, frame: bytes) -> list[Order | Series | m.Preload]:
+    def receive(self, frame: bytes) -> list[Order | Series | m.Preload | m.Prefetch]:
         messages, acknowledged = self.connection.receive(frame)
         for sent in acknowledged:
             if isinstance(sent, m.Ended):
@@ -110,7 +111,7 @@ class CoordinatorLink:
                 self.unlogged_credentials.discard(sent.ticket)
             elif isinstance(sent, m.Output):
                 self._output_in_flight -= len(sent.chunk.data) + _CHUNK_COST
-        orders: list[Order | Series | m.Preload] = []
+        orders: list[Order | Series | m.Preload | m.Prefetch] = []
         for message in self._paged.complete(messages):
             if isinstance(message, m.DispatchRange):
                 if new := [each for each in message.each() if each.ticket not in self.held]:
@@ -120,6 +121,8 @@ class CoordinatorLink:
                 if isinstance(message, m.Welcome):
                     self.transport_key = message.transport_key
                     self._catch_up()
+                    if self._cached is not None:  # Its orders have ended with the connection.
+                        orders.append(m.Prefetch())
                 elif isinstance(message, m.Purge | m.Discard):
                     self.on_erasure(message)
                 elif isinstance(message, m.Relay):
@@ -139,6 +142,8 @@ class CoordinatorLink:
         for engine, blocks in self._engines.items():
             send(m.EngineState(engine, tuple(sorted(blocks))))
         send(self._memory)
+        if self._cached is not None:
+            send(m.Cached(tuple(self._cached.items())))
         for ticket, (tokens, texts) in self._replies.items():
             send(m.Tokens(self.held[ticket], ticket, 0, tuple(tokens), tuple(texts)))
         if self._leaving:
@@ -153,6 +158,13 @@ class CoordinatorLink:
             self._memory = memory
             if self.connection.is_open:
                 self.connection.send(memory)
+
+    def cached(self, sizes: dict[str, int]) -> None:
+        """The large inputs that its own folder has now."""
+        before, self._cached = self._cached, sizes
+        if before is not None and sizes != before:  # Also offline, to follow what is sent again.
+            added = tuple((name, size) for name, size in sizes.items() if before.get(name) != size)
+            self.connection.send(m.Cached(added, tuple(n for n in before if n not in sizes)))
 
     def engine(self, change: m.EngineState) -> None:
         if change.ended:
@@ -267,7 +279,7 @@ class CoordinatorLink:
         sequence = sequence or message.ticket
         if self.upload and (files := _files_in(message)):
             self._uploads[message.ticket] += 1
-            self.upload(message.ticket, files)
+            self.upload(message, files)
         if type(message) is m.Saved and message.ticket in self._uploads:
             self._background.append(message)  # Later steps need not wait for it.
         elif self._must_wait(message.ticket) or sequence in self._sequences:

@@ -244,9 +244,8 @@ class _Worker:
                 children.close()
             nursery.cancel_scope.cancel()
 
-    def _drop_unused_files(self) -> None:
-        if self._staging:
-            self._staging.tidy(spare_shared=False)
+    def _drop_unused_files(self) -> bool:
+        return not self._staging or self._staging.purge()
 
     def _is_alone(self) -> bool:
         return not self._endpoint.key and lock_owner(self._home.coordinator_lock) is None
@@ -274,7 +273,10 @@ class _Worker:
                     self._poller.expect()
                 now = time.monotonic()
                 for order in orders:
-                    if staging and not self._leaving and not isinstance(order, m.Preload):
+                    if isinstance(order, m.Prefetch):
+                        if staging and not self._leaving:
+                            staging.prefetch(order)
+                    elif staging and not self._leaving and not isinstance(order, m.Preload):
                         staging.take(order)
                     else:
                         executor.take(order, now)

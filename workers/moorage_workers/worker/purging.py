@@ -20,8 +20,9 @@ _DIGEST = 64
 
 class Purger:
     def __init__(
-        self, worker: WorkerContext, drivers: list[Driver], drop_unused_files: Callable[[], None]
+        self, worker: WorkerContext, drivers: list[Driver], drop_unused_files: Callable[[], bool]
     ) -> None:
+        """`drop_unused_files` is false if it has to be called again."""
         self._worker, self._drivers, self._drop_unused_files = worker, drivers, drop_unused_files
         self._thread = ThreadPoolExecutor(1, "moorage-purge")
         self._purge: m.Purge | None = None
@@ -65,6 +66,10 @@ class Purger:
                 pass
         self._worker.sandboxes.scratch.wait()
 
+    def _retry(self, error: BaseException, now: float) -> None:
+        log.error("an erasure waits: %s", error)
+        self._retry_at = now + _RETRY_SECONDS
+
     def advance(self, now: float) -> None:
         if now >= self._tidy_at:
             self._tidy_at = now + _TIDY_SECONDS
@@ -72,15 +77,19 @@ class Purger:
         if not (self._purge and self._discard) or now < self._retry_at:
             return
         if not self._removal and not any(driver.is_forgetting() for driver in self._drivers):
-            self._drop_unused_files()
+            try:
+                if not self._drop_unused_files():
+                    return
+            except OSError as failure:
+                self._retry(failure, now)
+                return
             self._worker.forget_launches()
             self._removal = self._thread.submit(self._remove, self._purge, self._discard)
             self._removal.add_done_callback(lambda _: self._worker.children.poller.wake())
         if self._removal and self._removal.done():
             error, self._removal = self._removal.exception(), None
             if error:
-                log.error("an erasure waits: %s", error)
-                self._retry_at = now + _RETRY_SECONDS
+                self._retry(error, now)
             else:
                 self._worker.link.connection.send(m.Purged(self._purge.through))
                 self._purge = self._discard = None

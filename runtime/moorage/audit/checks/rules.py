@@ -16,6 +16,7 @@ from moorage_protocol.capabilities.rules import Miss
 from moorage_protocol.capabilities.worker_report import Report
 from moorage_protocol.format.units import show_bytes
 from moorage_protocol.model import events as e
+from moorage_protocol.model import input_names
 from moorage_protocol.model.work import Work
 from moorage_protocol.record import digest_of
 
@@ -68,6 +69,7 @@ class _WorkerTally:
     whole: int = 0
     reserved: int = 0
     engines: dict[str, _Taken] = field(default_factory=dict)
+    cached: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -116,6 +118,7 @@ class Rules:
             e.WorkerGone: self._worker_changed,
             e.WorkerOverdue: self._worker_changed,
             e.MemoryChanged: self._worker_changed,
+            e.CacheChanged: self._cache_changed,
             e.DrainRequested: self._worker_changed,
             e.Quarantined: self._worker_changed,
             e.NodeDrained: self._node_drained,
@@ -125,6 +128,7 @@ class Rules:
             e.JobUpdated: self._updated,
             e.HoldChanged: self._hold_changed,
             e.Placed: self.placed,
+            e.PrefetchOrdered: self._prefetch_ordered,
             e.SuspendOrdered: self._suspend_ordered,
             e.SuspendDeclined: self._suspension_over,
             e.AttemptSuspended: self._suspended,
@@ -159,7 +163,7 @@ class Rules:
         worker = self._workers.setdefault(offer.name, _WorkerTally(offer))
         self._gpus.get(worker.offer.gpu, set()).discard(offer.name)
         worker.offer, worker.available = offer, offer.available
-        worker.present, worker.away = True, False
+        worker.present, worker.away, worker.cached = True, False, {}
         self._hosts.setdefault(offer.host, _Host())
         if offer.gpu:
             names = self._gpus.setdefault(offer.gpu, set())
@@ -185,6 +189,25 @@ class Rules:
                 del self._workers[event.worker]
             case _:
                 worker.present, worker.away = False, isinstance(event, e.WorkerGone)
+
+    def _cache_changed(self, event: e.CacheChanged, seq: int) -> None:
+        cached = self._workers[event.worker].cached
+        for name in event.removed:
+            cached.pop(name, None)
+        cached.update(event.added)
+
+    def _prefetch_ordered(self, event: e.PrefetchOrdered, seq: int) -> None:
+        """The order lets a worker read a job's files, so it must be one that may run the job."""
+        job, worker = self.live[event.job], self._workers[event.worker]
+        if job.on or job.held:
+            problem = "the job is not queued"
+        elif not worker.present or worker.drained or worker.quarantined:
+            problem = "it takes no work"
+        elif self._missed(job.needs, worker.offer.report):
+            problem = "its report does not cover the job's needs"
+        else:
+            return
+        raise Broken(f"{event.worker} was told to fetch for job {event.job}, but {problem}")
 
     def _node_drained(self, event: e.NodeDrained, seq: int) -> None:
         for worker in self._workers.values():
@@ -273,6 +296,10 @@ class Rules:
             return "it has no attempts left"
         if placed.rule == "ahead" and not work.retries:
             return "it may not be retried, yet was queued ahead"
+        if placed.cached:
+            cached = self._workers[names[0]].cached
+            if placed.cached > sum(cached.get(name, 0) for name in input_names.of_work(work)):
+                return f"the worker has not reported {show_bytes(placed.cached)} of its inputs"
         return None
 
     def _take(self, job: UnfinishedJob, placed: e.Placed, name: str) -> str | None:

@@ -12,6 +12,7 @@ from moorage.coordinator.guests import is_guests
 from moorage.coordinator.payload_access import files_for
 from moorage.coordinator.peers.connections import Connections, Peer
 from moorage.coordinator.peers.token_streams import TokenStreams
+from moorage.coordinator.prefetches import queued_inputs
 from moorage.core.state import gang_ranks
 from moorage.core.state.records import Job
 from moorage.store.errors import MissingSegment
@@ -93,6 +94,15 @@ class Orders:
                 order = replace(order, problem=str(error))
         is_guest = is_guests(ledger.cluster.state, job)
         return replace(order, files=files_for(ledger, job), is_guest=is_guest)
+
+    def tell_of_prefetches(self) -> None:
+        """After a fact's dispatches, so that no worker drops the files of a job that it gets."""
+        ledger, caches = self._ledger, self._ledger.cluster.caches
+        for name in sorted(caches.changed):
+            if peer := self.peers.get(name):
+                jobs = caches.fetching.get(name, ())
+                inputs = (queued_inputs(ledger, job, files_for(ledger, job)) for job in jobs)
+                self._connections.send(peer, m.Prefetch(tuple(inputs)))
 
     def preload(self, sessions: list[str], peers: dict[str, Peer]) -> None:
         """A worker gets secrets only with their job, so it prepares for no session that has any."""

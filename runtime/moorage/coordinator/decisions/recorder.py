@@ -99,6 +99,8 @@ class Recorder:
                     log.info("giving back the node %s: %s", decision.node, decision.why)
                 case e.WorkerRejected():
                     log.warning("rejected a worker: %s", decision.reason)
+        if self.ledger.cluster.caches.changed:
+            self.orders.tell_of_prefetches()
 
     def _succeeded(self, entry: FinishedRange) -> None:
         self.ledger.unfetched.ranges.add(entry)

@@ -7,6 +7,7 @@ from moorage.coordinator.job_files import outputs_of
 from moorage.core.policy import engine_sizing
 from moorage.core.state.records import Job
 from moorage.store.ledger import Ledger
+from moorage_protocol import limits
 from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.errors import InvalidValue
 from moorage_protocol.model.events import JobSubmitted
@@ -139,4 +140,5 @@ def take_in(ledger: Ledger, submit: Submit, code: set[str], workers_starting: bo
         payload_refs.add(work.id, ref)
     for ref, data in results:
         payload_refs.share([work.id], ref, data)
-    return JobSubmitted(work, tuple(settled), workers_starting)
+    takes_large = bool(results) and max(ref.size for ref, _ in results) >= limits.LARGE_INPUT
+    return JobSubmitted(work, tuple(settled), workers_starting, takes_large)

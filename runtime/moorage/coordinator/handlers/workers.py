@@ -156,6 +156,9 @@ class WorkerHandler:
                 available = min(available, self._cluster.fleet.loads[name].cls.report.device.memory)
                 if (available, residents) != (worker.available, worker.residents):
                     self._record(e.MemoryChanged(name, available, residents))
+            case m.Cached(inputs, dropped):
+                if self._cluster.state.workers[name].phase == "present":
+                    self._record(e.CacheChanged(name, inputs, dropped))
             case m.Credential(job, ticket, public):
                 state = self._cluster.state
                 is_new = public not in state.credentials and public not in state.keys

@@ -30,6 +30,11 @@ def _details(event: e.Event) -> str:
             return f"{job} model {digest}" + (f", {prompt.tokens} tokens" if prompt else "")
         case e.EngineReported(worker, engine, added, removed):
             return f"{engine} on {worker}: {len(added)} blocks added, {len(removed)} removed"
+        case e.CacheChanged(worker, inputs, dropped):
+            size = show_bytes(sum(size for _, size in inputs))
+            return f"{worker}: {len(inputs)} inputs added ({size}), {len(dropped)} removed"
+        case e.PrefetchOrdered(job=job, worker=worker):
+            return f"{job} on {worker}"
         case e.WorkerOffered(offer):
             key = offer.key and f", key {offer.key}"
             return f"{offer.name} on {offer.host}, report {offer.report}{key}"
@@ -56,6 +61,7 @@ def _details(event: e.Event) -> str:
         case e.Placed():
             where = f"{', '.join(event.workers)} ({event.hold}, {event.rule})"
             why = f": {cost_text(event.route)}" if event.route else ""
+            why += f", with {show_bytes(event.cached)} cached" if event.cached else ""
             why += f", before {event.over}" if event.over else ""
             return f"{event.job} attempt {event.attempt} on {where}{why}"
         case e.Reserved():

@@ -136,6 +136,8 @@ def queue_reasons(cluster: Cluster, job: Job, ahead: list[str]) -> Iterator[str]
         yield f"{name} {_obstacle(cluster, job, cluster.fleet.loads[name])}"
     if total > _LISTED:
         yield f"{plural(total - _LISTED, 'more worker')} cannot take it now"
+    if prefetch := cluster.state.prefetches.get(job.work.id):
+        yield f"Meanwhile {prefetch.worker} fetches its inputs, as far as its cache has room."
     order, earlier, favoured = order_of(cluster, job), [], set()
     for bucket in cluster.queue.all():
         if any(next(heads(cls, [bucket]), None) for cls in classes):
@@ -161,6 +163,8 @@ def attempt_notes(attempt: Attempt) -> Iterator[str]:
     placed = attempt.placed
     if placed.over:
         yield f"for its weight, its tenant had used less than {placed.over}, which also waited"
+    if placed.cached:
+        yield f"the worker had {show_bytes(placed.cached)} of its inputs"
     if placed.rule == "gang":
         yield f"its ranks, in order: {', '.join(placed.workers)}"
         for name, ending in (attempt.ranks or {}).items():

@@ -9,7 +9,7 @@ from moorage.core.event_table import by_event
 from moorage.core.policy import parking
 from moorage.core.policy.kinds.registry import KINDS, OWN_RULES
 from moorage.core.policy.outcomes import Decisions
-from moorage.core.policy.placement import placement
+from moorage.core.policy.placement import placement, prefetching
 from moorage.core.policy.rules import jobs, suspensions, workers
 from moorage.core.policy.scaling import nodes
 from moorage.core.policy.suspension import resuming
@@ -44,6 +44,8 @@ class Policy:
         while fleet.in_suspension and (events := resuming.next_step(cluster, cause, True)):
             yield from events
             yield from self.follow_up(cluster, cause)
+        if queue.to_prefetch and cluster.caches.open:
+            yield from prefetching.orders(cluster, cause)
 
     def rule(self, cluster: Cluster, fact: Entry, cause: int) -> Iterable[Entry]:
         return rule(cluster, fact, cause) if (rule := _RULES.get(type(fact))) else ()

@@ -164,6 +164,10 @@ class Queue:
         self._emptied: Bucket | None = None
         """In a cluster with room, each job would otherwise make a bucket and drop it."""
         self.avoiding: set[Bucket] = set()
+        self.to_prefetch: dict[Bucket, SizeRankIndex] = {}
+        """Of each bucket, the jobs with large inputs that no worker has been told to fetch."""
+        self.woken_to_prefetch: set[Bucket] = set()
+        """Those that have a new first one since the fact."""
         self.woken: dict[Bucket, Job | None] = {}
         """Those in which a job may have become able to start since the fact, and which if one."""
 
@@ -224,6 +228,8 @@ class Queue:
             if shape.avoid:
                 self.avoiding.add(bucket)
         self.buckets[job.seq] = bucket
+        if job.has_large_inputs and work.id not in state.prefetches:
+            self.list_for_prefetch(job)
         if work.priority in self._priorities:
             self._priorities[work.priority] += 1
         else:
@@ -241,6 +247,8 @@ class Queue:
     def remove(self, job: Job) -> None:
         bucket, priority = self.buckets.pop(job.seq), job.work.priority
         bucket.leave(job)
+        if job.has_large_inputs and job.work.id not in self._state.prefetches:
+            self.unlist_for_prefetch(job, bucket)
         if type(bucket) is MergedBucket:
             del self._merged[job.work.needs][job.seq]
             if not self._merged[job.work.needs]:
@@ -263,6 +271,18 @@ class Queue:
             self.woken[bucket] = None
         elif self.woken and self.woken.get(bucket) is job:
             del self.woken[bucket]
+
+    def list_for_prefetch(self, job: Job) -> None:
+        bucket = self.buckets[job.seq]
+        if (index := self.to_prefetch.get(bucket)) is None:
+            index = self.to_prefetch[bucket] = SizeRankIndex()
+        if index.add(job.work.memory if bucket.shape.shares else 0, job.rank):
+            self.woken_to_prefetch.add(bucket)
+
+    def unlist_for_prefetch(self, job: Job, bucket: Bucket) -> None:
+        (index := self.to_prefetch[bucket]).remove(job.rank)
+        if not index.ranks:
+            del self.to_prefetch[bucket]
 
     def enter_behind(self, first: Job, rest: list[Job]) -> None:
         """The rest of a range, whose first job is in a bucket that is in rank order."""

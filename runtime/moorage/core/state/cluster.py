@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from moorage.core.state import gang_ranks
 from moorage.core.state.buckets import Queue
+from moorage.core.state.caches import Caches
 from moorage.core.state.definitions import DefinitionIndex
 from moorage.core.state.dependents import Dependents
 from moorage.core.state.gates import Gates
@@ -68,6 +69,8 @@ class Cluster:
             self.fleet.add(worker, state.reports[worker.offer.report])
         for job in state.jobs.values():
             self._restore(job)
+        self.caches = Caches(state, self.queue)
+        self.fleet.review_cache = self.caches.review
 
     @property
     def known(self) -> Fleet:
@@ -159,6 +162,8 @@ class Cluster:
             account.waiting -= 1
             if not work.traits.runs_in_parent:
                 self.queue.remove(job)
+                if job.has_large_inputs:
+                    self.caches.end_order(job)
                 if job.reservations:
                     self.reservations.withdraw(job)
         elif old in ("blocked", "held"):

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 
+from moorage.core.state import large_inputs
 from moorage.core.state.records import Job, State
 from moorage.core.state.sessions import SessionIndex
 from moorage_protocol import limits
@@ -24,6 +25,8 @@ class Dependents:
     def finished(self, job: Job) -> None:
         for dependency in job.waiting_for or ():
             self._remove(dependency, job.work.id)
+        if dependents := self.of.get(job.work.id):
+            large_inputs.note_finished(self._state, job, dependents)
         if job.work.id not in self._state.postponed:
             for dependent in self.of.pop(job.work.id, ()):
                 self._stop_waiting(dependent, job.work.id)

@@ -29,6 +29,7 @@ class Parameters:
     parks_across_host: bool = True
     requeues_at_shutdown: bool = True
     suspends: bool = True
+    prefetches: bool = True
     counts_own_reservations: bool = True
     """What a gang has reserved of a host serves its other ranks there too."""
 
@@ -43,6 +44,7 @@ _SECOND = replace(
     parks_across_host=False,
     requeues_at_shutdown=False,
     suspends=False,
+    prefetches=False,
     counts_own_reservations=False,
 )
 _FIRST = replace(

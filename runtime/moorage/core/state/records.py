@@ -181,6 +181,8 @@ class Job(Struct, omit_defaults=True, gc=False):
     is_early: bool = False
     """Its start time has not come."""
     updated: bool = False
+    has_large_inputs: bool = False
+    """So a busy worker may be told to fetch them."""
 
     @property
     def rank(self) -> int:
@@ -261,6 +263,10 @@ class Worker(Struct, omit_defaults=True):
     """How many of those were the device's doing."""
     spell: int = 1
     quarantine: str = ""
+    cached: dict[str, int] | None = None
+    """The sizes of its large inputs, by name. None if it has reported no cache."""
+    passes: tuple[int, int] = (0, 0)
+    """The last two placements here that went before an older job, the earlier first."""
 
     @property
     def takes_work(self) -> bool:
@@ -272,6 +278,11 @@ class Absent(Struct, array_like=True, gc=False):
 
     offer: Offer
     since: int
+
+
+class Prefetch(Struct, array_like=True, gc=False):
+    worker: str
+    seq: int
 
 
 class State(Struct):
@@ -324,10 +335,18 @@ class State(Struct):
     """By worker: the latest request for which it has dropped its copies."""
     pools: dict[str, PoolState] = field(default_factory=dict)
     nodes: dict[str, Node] = field(default_factory=dict)
+    prefetches: dict[str, Prefetch] = field(default_factory=dict)
+    """By queued job, the oldest order first."""
 
     @property
     def parameters(self) -> Parameters:
         return RELEASED.get(self.policy, CURRENT)
+
+    def readers_of(self, job: Job) -> tuple[str, ...]:
+        """The workers that may fetch its files."""
+        if job.phase == "running":
+            return job.attempts[-1].placed.workers
+        return (prefetch.worker,) if (prefetch := self.prefetches.get(job.work.id)) else ()
 
     def needs_of(self, work: Work) -> Needs:
         needs = msgspec.structs.replace(

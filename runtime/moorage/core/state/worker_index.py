@@ -1,6 +1,7 @@
 """Who holds what, and each class's workers in the orders that placement asks for."""
 
 from bisect import bisect_left, insort
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from moorage.core.state.records import Attempt, Job, Reservation, Worker
@@ -205,6 +206,7 @@ class Fleet:
         """How many preemptible attempts, reservations and claims have each priority."""
         self.lowest = _NO_PRIORITY
         """The lowest of those."""
+        self.review_cache: Callable[[Load], None] = lambda _: None
 
     def _count_yielding(self, job: Job, sign: int) -> None:
         counts, priority = self._yielding, job.work.priority
@@ -272,6 +274,8 @@ class Fleet:
         load.cls.stale.add(load)
         self.freed.add(load)
         self.shaken = True
+        if load.worker.cached is not None:
+            self.review_cache(load)
 
     def _host_changed(self, host: Host, freed: bool) -> None:
         for name in host.workers:

@@ -1,8 +1,6 @@
 """How a payload file gets from the coordinator's store to a worker's own folder, and back."""
 
-import contextlib
 import hashlib
-import os
 import time
 from typing import BinaryIO
 
@@ -20,11 +18,8 @@ class TcpTransport:
         self._transfers = TransferClient(endpoint)
 
     def fetch(self, job: str, ref: Ref, files: PayloadFiles, check: Check) -> None:
+        """It is fetched and checked even if the folder has it, which then stays if that fails."""
         target = files.path(ref.digest)
-        for sibling in files.folder.parent.glob(f"*/{ref.digest}"):  # Of another worker here.
-            with contextlib.suppress(OSError):
-                os.link(sibling, target)
-                return
         try:
             draft, file = files.create_draft()
             try:

@@ -9,11 +9,19 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from moorage.core.policy.placement import preemption, queue_order, ranges, reservations, search
+from moorage.core.policy.placement import (
+    locality,
+    preemption,
+    queue_order,
+    ranges,
+    reservations,
+    search,
+)
 from moorage.core.policy.placement.queue_order import Levels
 from moorage.core.policy.placement.short_jobs import AHEAD_US, LINE
 from moorage.core.state.buckets import MergedBucket
 from moorage.core.state.cluster import Cluster
+from moorage.core.state.records import Job
 from moorage.core.state.tenant_usage import LEAST_COST_US
 from moorage.core.state.worker_index import Load
 from moorage_protocol.model import events as e
@@ -56,6 +64,21 @@ def _first(cluster: Cluster, cause: int, levels: Levels) -> e.Placed | None:
     return found[0] if len(found) == 1 else search.earliest(cluster, found)
 
 
+def _settled(
+    cluster: Cluster, cause: int, job: Job, placed: e.Placed, levels: Levels
+) -> e.Placed | e.Reserved:
+    """What becomes of a placement, given where the inputs are and which jobs it would pass."""
+    if job.has_large_inputs and cluster.caches.holders:
+        placed = locality.nearest(cluster, job, placed)
+    if len(cluster.queue.buckets) == 1 or job.reservations or placed.rule in ("reader", "ahead"):
+        return placed
+    if reserved := reservations.before(cluster, cause, job, placed, levels):
+        return reserved
+    if len(levels) > 1 and levels[0][1] == job.work.tenant and levels[0][0] < levels[1][0]:
+        placed = replace(placed, over=levels[1][1])
+    return locality.prefetched(cluster, job, placed) if job.has_large_inputs else placed
+
+
 def place(cluster: Cluster, cause: int) -> Iterator[Entry]:
     """All that can be placed, and what is reserved and preempted for those that cannot."""
     fleet, queue, jobs = cluster.fleet, cluster.queue, cluster.state.jobs
@@ -88,11 +111,5 @@ def place(cluster: Cluster, cause: int) -> Iterator[Entry]:
             return
         elif placed.rule == "ahead" and job.range_end and not job.updated:
             yield ranges.ahead(cluster, job, placed)
-        elif len(queue.buckets) == 1 or job.reservations or placed.rule in ("reader", "ahead"):
-            yield placed
-        elif reserved := reservations.before(cluster, cause, job, placed, levels):
-            yield reserved
-        elif len(levels) > 1 and levels[0][1] == job.work.tenant and levels[0][0] < levels[1][0]:
-            yield replace(placed, over=levels[1][1])
         else:
-            yield placed
+            yield _settled(cluster, cause, job, placed, levels)

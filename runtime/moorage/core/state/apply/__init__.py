@@ -30,6 +30,10 @@ def apply(cluster: Cluster, event: Entry) -> None:
         cluster.queue.woken.clear()
         cluster.fleet.freed.clear()
         cluster.fleet.shaken = False
+        if cluster.caches.due or cluster.queue.woken_to_prefetch:
+            cluster.caches.due.clear()
+            cluster.caches.changed.clear()
+            cluster.queue.woken_to_prefetch.clear()
         if state.time >= state.halving and kind is not e.ClockStepped:
             cluster.accounts.halve()
     try:

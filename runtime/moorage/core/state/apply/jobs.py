@@ -5,10 +5,11 @@ import itertools
 
 from msgspec.structs import replace
 
-from moorage.core.state import gang_ranks, worker_faults
+from moorage.core.state import gang_ranks, large_inputs, worker_faults
 from moorage.core.state.apply import chats
 from moorage.core.state.cluster import Cluster
 from moorage.core.state.records import Attempt, Inconsistent, Job, SessionState, State, code_key
+from moorage_protocol import limits
 from moorage_protocol.model import events as e
 from moorage_protocol.model.work import Work
 
@@ -35,6 +36,8 @@ def on_submitted(cluster: Cluster, event: e.JobSubmitted) -> None:
         cluster.gates.set_early(job, work.start_ms > state.time)
     if work.after:
         job.waiting_for = set(work.after).difference(job for job, _ in event.settled)
+    if work.uses or event.takes_large or work.input.size >= limits.LARGE_INPUT:
+        large_inputs.note_submitted(state, job, event.takes_large)
     if work.terms:
         job.session = SessionState(state.time)
     if work.traits.is_inference:
@@ -93,6 +96,10 @@ def on_placed(cluster: Cluster, event: e.Placed) -> None:
         load.worker.routed = state.seq
     for name in event.workers[1:]:
         fleet.hold(fleet.loads[name], job, attempt)
+    if cluster.queue.to_prefetch and not event.cost:
+        cluster.caches.due.update(event.workers)
+    if event.rule == "prefetched":
+        load.worker.passes = load.worker.passes[1], state.seq
     if job.work.kind == "engine":  # Its turns can start.
         cluster.queue.wake(job.work.tenant)
 

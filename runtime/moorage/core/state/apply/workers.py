@@ -22,6 +22,8 @@ def _replace(cluster: Cluster, worker: Worker) -> None:
 def on_admitted(cluster: Cluster, event: e.WorkerAdmitted) -> None:
     worker = Worker(event.offer, "present", event.offer.available)
     before = cluster.state.workers.get(event.offer.name)
+    if before and before.cached is not None:
+        cluster.caches.forget(event.offer.name)
     if before and before.offer.node == event.offer.node:
         worker.drained, worker.quarantine = before.drained, before.quarantine
         worker.faults, worker.strikes, worker.spell = before.faults, before.strikes, before.spell
@@ -90,6 +92,16 @@ def on_retired(cluster: Cluster, event: e.WorkersRetired) -> None:
 def on_memory(cluster: Cluster, event: e.MemoryChanged) -> None:
     old = cluster.state.workers[event.worker]
     _replace(cluster, replace(old, available=event.available, residents=event.residents))
+
+
+def on_cache_changed(cluster: Cluster, event: e.CacheChanged) -> None:
+    if cluster.state.workers[event.worker].phase != "present":
+        raise Inconsistent(f"worker {event.worker} is not present")
+    cluster.caches.change(event)
+
+
+def on_prefetch_ordered(cluster: Cluster, event: e.PrefetchOrdered) -> None:
+    cluster.caches.order(cluster.state.jobs[event.job], event.worker)
 
 
 def on_purged(cluster: Cluster, event: e.WorkerPurged) -> None:
