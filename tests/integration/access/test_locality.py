@@ -99,7 +99,7 @@ def test_jobs_follow_objects_results_and_outputs_to_a_free_worker(hosts, ann, oc
         assert (attempt.worker, attempt.rule) == (other, "inputs")
         assert "has most of its large inputs" in str(job.explain())
     assert copy(hosts, other, stored).stat().st_ino == inode
-    assert not large(hosts, first)
+    assert not copy(hosts, first, stored).exists()
 
 
 def test_a_cache_keeps_within_its_limit_and_a_larger_job_still_runs(hosts, ann, occupy):

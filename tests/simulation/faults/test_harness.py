@@ -35,7 +35,16 @@ _MUST_OCCUR = {
     "endings": ["fenced off", "parked", "returned", "timed_out"],
     "events": ["DependentsDue", "DefinitionsDropped", "WorkersRetired", "SessionSaved"],
     "outcomes": ["a result expired", "an unfetched result kept", "not taken"],
-    "placements": ["ahead", "best_fit", "gang", "preemption", "reserved", "lined up by its worker"],
+    "placements": [
+        "ahead",
+        "best_fit",
+        "gang",
+        "preemption",
+        "reserved",
+        "lined up by its worker",
+        "inputs",
+        "prefetched",
+    ],
     "ranges": [
         *("JobsSubmitted", "JobsPlaced", "JobsSucceeded", "StepsTaken"),
         *("cut: crashed", "cut: lost", "cut: cancelled", "cut: returned"),

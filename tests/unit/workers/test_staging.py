@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 import trio
+from msgspec.structs import replace
 
 from moorage_protocol.host.daemon_config import WorkerPlan
 from moorage_protocol.host.state_dir import Home
@@ -122,4 +123,4 @@ async def test_at_a_shutdown_calls_go_back_through_their_session(bench):
     bench.dispatch(4, large=True)
     bench.transfer_staging.hand_back_all()
     bench.link.ended.assert_called_once_with(4, RETURNED)
-    assert bench.delivered == calls
+    assert bench.delivered == [replace(call, files=()) for call in calls]
