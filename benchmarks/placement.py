@@ -4,6 +4,7 @@ Jobs run for 1 to 119 virtual seconds, and new ones keep the queue at its length
 of `apply` and `decide`. Run it from the repository's root: `python -m benchmarks.placement`.
 """
 
+import argparse
 import gc
 import heapq
 import random
@@ -24,7 +25,7 @@ from tests.support.fleets import Core, report, work
 
 MODELS = ("t4", "v100", "a10", "l4", "l40s", "rtx4090", "a100", "a100-80gb", "h100", "h200")
 DONE = Ending("succeeded", 60_000_000)
-SIZES = (100, 1_000), (10_000, 100_000)
+SMALL, QUEUED = (100, 1_000), 100_000
 WARMING, ROUNDS, PLACEMENTS = 4, 7, 10_000
 LEAST_RATE, MOST_RATIO = 20_000, 2
 
@@ -98,8 +99,8 @@ class Workload:
         return placing / placed, joining / placed
 
 
-def compare(mix: Mix) -> tuple[float, float, float]:
-    loads = [Workload(*size, mix) for size in SIZES]
+def compare(mix: Mix, workers: int) -> tuple[float, float, float]:
+    loads = [Workload(*size, mix) for size in (SMALL, (workers, QUEUED))]
     gc.freeze()  # As the coordinator does.
     rounds = [[load.measure() for load in loads] for _ in range(WARMING + ROUNDS)][WARMING:]
     small, large = (statistics.median(each[size][0] for each in rounds) for size in (0, 1))
@@ -107,12 +108,15 @@ def compare(mix: Mix) -> tuple[float, float, float]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, default=10_000, help="of the large cluster")
+    workers = parser.parse_args().workers
     gc.set_threshold(20_000)
     print("| jobs | placements/s | with submissions too | cost, large over small |")
     print("|---|--:|--:|--:|")
     met = True
     for name, mix in MIXES.items():
-        rate, with_submissions, ratio = compare(mix)
+        rate, with_submissions, ratio = compare(mix, workers)
         print(f"| {name} | {rate:,.0f} | {with_submissions:,.0f} | {ratio:.2f} |", flush=True)
         met &= rate >= LEAST_RATE and ratio <= MOST_RATIO
     sys.exit(None if met else f"a row misses {LEAST_RATE} placements/s or {MOST_RATIO} times")

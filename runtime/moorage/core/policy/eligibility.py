@@ -212,7 +212,9 @@ def best_in(
 ) -> Load | None:
     """The worker of a class that would start such a job now. For a share of 0, the roomiest."""
     hold, cpus = holding(cluster, shape, cls.listed().report)
-    entries = cls.idle if hold == "whole" else cls.room if hold == "share" else cls.hosts
+    entries = (
+        cls.with_room(memory) if hold == "share" else cls.idle if hold == "whole" else cls.hosts
+    )
     if not entries or hold is None or cpus > cls.report.cpus:
         return None
     order = range(bisect_left(entries, (memory, "")) if memory else 0, len(entries))

@@ -12,6 +12,7 @@ from moorage_protocol.model.inference import Route
 Entry = tuple[int, str]
 _Keys = tuple[int | None, ...]
 _NO_PRIORITY = 1 << 40
+_MORE_THAN_ANY = 1 << 62
 _UNLISTED: _Keys = (None,) * 5
 
 
@@ -35,12 +36,17 @@ class WorkerClass:
     report: Report
     usable: int
     """How much of a device other programs must leave, for a job that takes it whole."""
+    loads: dict[str, "Load"]
+    """Those of the whole fleet."""
     members: set[str] = field(default_factory=set)
     """In any phase."""
     idle: list[Entry] = field(default_factory=list)
     """Those whose device nothing holds, the most available memory first."""
     room: list[Entry] = field(default_factory=list)
-    """Those that no job holds whole, the least room first."""
+    """Those that no job holds whole, the least room first. Read it through `with_room`."""
+    floor: int = _MORE_THAN_ANY
+    """Less room than this has not been asked for, and is left out. In a full cluster that is
+    nearly every worker's, so the list is short and seldom changes."""
     brief: list[Entry] = field(default_factory=list)
     """Those that hold only short jobs, the least expected work first."""
     hosts: list[Entry] = field(default_factory=list)
@@ -56,11 +62,20 @@ class WorkerClass:
 
     def listed(self) -> "WorkerClass":
         """A full cluster hands each worker its next job directly, and never pays for this."""
-        while self.stale:
-            load = self.stale.pop()
-            if (keys := _keys(load)) != load.keys:
-                self.move(load, keys)
+        if self.stale:
+            for load in self.stale:
+                if (keys := _keys(load)) != load.keys:
+                    self.move(load, keys)
+            self.stale.clear()  # Popping would search a table that was once large.
         return self
+
+    def with_room(self, least: int) -> list[Entry]:
+        """At least those of `room` that have so many bytes. With 0, all of them."""
+        if least < self.floor:
+            # By powers of two, so that the class is seldom listed anew.
+            self.floor = 1 << least.bit_length() - 1 if least else -_MORE_THAN_ANY
+            self.stale.update(map(self.loads.__getitem__, self.members))
+        return self.listed().room if self.stale else self.room
 
     def move(self, load: "Load", keys: _Keys) -> None:
         name, before = load.name, load.keys
@@ -179,7 +194,8 @@ def _keys(load: Load) -> _Keys:
     room, idle = load.space()
     # A job that takes it whole would evict its engines, so it is the last that is usable.
     usable = min(worker.available, load.cls.usable) if worker.engines else worker.available
-    return -usable if idle else None, room, None, load.host.cpus, lowest
+    listed = room if room >= load.cls.floor else None
+    return -usable if idle else None, listed, None, load.host.cpus, lowest
 
 
 class Fleet:
@@ -219,7 +235,7 @@ class Fleet:
         offer = worker.offer
         if offer.report not in self.classes:
             usable = min(GIB, report.device.memory // 2)
-            self.classes[offer.report] = WorkerClass(offer.report, report, usable)
+            self.classes[offer.report] = WorkerClass(offer.report, report, usable, self.loads)
         host = self._hosts.setdefault(offer.host, Host())
         load = Load(offer.name, worker, self.classes[offer.report], host)
         self.loads[offer.name] = load

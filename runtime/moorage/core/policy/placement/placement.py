@@ -50,6 +50,7 @@ def _first(cluster: Cluster, cause: int, levels: Levels) -> e.Placed | None:
         found = []
     elif len(freed) > _ONE_BY_ONE or queue.avoiding:
         queue.wake()
+        buckets = search.promising(cluster, buckets)
         kept = sorted((load for load in freed if load.reservation), key=_modesty)
         found = [search.as_reserved(cluster, cause, load) for load in kept]
     else:

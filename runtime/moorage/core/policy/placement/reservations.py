@@ -83,20 +83,22 @@ def _passed(cluster: Cluster, job: Job, load: Load, levels: Levels) -> list[Job]
     if levels[0][1] != work.tenant:
         own = next(reached for reached, tenant in levels if tenant == work.tenant)
     paused, passed = state.time - patience // PAUSE, []
+    digest, report = load.cls.digest, load.cls.report
     for reached, tenant in levels:
         if reached > own and work.priority == queue.top:
             break
         account, rank = state.accounts[tenant], job.rank if reached == own else 1 << 99
+        is_owed = (own - reached) * account.allowance.weight // WHOLE >= patience
         for shape, bucket in queue.tenants[tenant].items():
-            if shape.reserved or bucket.ranks[-1] >= rank:
+            if shape.reserved or bucket.ranks[-1] >= rank or bucket.verdicts.get(digest) != ():
                 continue
-            if shape.shares and account.spared.get(bucket.head.work.needs, paused) > paused:
-                continue
-            if bucket.verdicts.get(load.cls.digest) == () and shape.engine != "":
-                other = bucket.first_for(load.cls.report)
-                owed = (own - reached) * account.allowance.weight // WHOLE
-                if other and max(state.time - other.time, owed) >= patience:
-                    passed.append((-other.work.priority, reached, other.seq, other))
+            if shape.shares:
+                needs = shape.needs if bucket.plain else bucket.head.work.needs
+                if account.spared.get(needs, paused) > paused:
+                    continue
+            other = shape.engine != "" and bucket.first_for(report)
+            if other and (is_owed or state.time - other.time >= patience):
+                passed.append((-other.work.priority, reached, other.seq, other))
     if not passed:
         return []
     return [entry[3] for entry in sorted(passed) if entry < (-work.priority, own, job.seq)]

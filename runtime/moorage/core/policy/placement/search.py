@@ -22,7 +22,7 @@ from moorage.core.state.buckets import Bucket, MergedBucket, Shape
 from moorage.core.state.cluster import Cluster
 from moorage.core.state.records import Job
 from moorage.core.state.tenant_usage import WHOLE, level
-from moorage.core.state.worker_index import Load
+from moorage.core.state.worker_index import Load, WorkerClass
 from moorage_protocol.model import events as e
 
 
@@ -73,15 +73,46 @@ def _passes(cluster: Cluster, job: Job, load: Load) -> bool:
     return any(order_of(cluster, other) < order for other in heads(load.cls, buckets))
 
 
+def _most_room(classes: list[WorkerClass], least: int) -> int:
+    """Exact if it is at least `least`."""
+    most = 0
+    for cls in classes:
+        if (entries := cls.with_room(least)) and entries[-1][0] > most:
+            most = entries[-1][0]
+    return most
+
+
+def promising(cluster: Cluster, buckets: dict[Bucket, Job | None]) -> dict[Bucket, Job | None]:
+    """Without the plain ones that no worker has room for. Many have the same needs."""
+    rooms: dict[str, int] = {}
+    takes_whole: dict[str, bool] = {}
+    least = min([each.sizes[0] for each in buckets if each.plain and each.shape.shares] or [0])
+    found = {}
+    for bucket, job in buckets.items():
+        needs = bucket.shape.needs
+        if not bucket.plain:
+            has_room = True
+        elif bucket.shape.shares:
+            if needs not in rooms:
+                rooms[needs] = _most_room(granted(cluster, needs), least)
+            has_room = bucket.sizes[0] <= rooms[needs]
+        else:
+            if needs not in takes_whole:
+                classes = granted(cluster, needs)
+                takes_whole[needs] = any(cls.listed().idle or cls.brief for cls in classes)
+            has_room = takes_whole[needs]
+        if has_room:
+            found[bucket] = job
+    return found
+
+
 def _plain_share(cluster: Cluster, cause: int, bucket: Bucket, job: Job | None) -> e.Placed | None:
     classes = granted(cluster, bucket.shape.needs)
-    if job is None:
-        rooms = (cls.room[-1][0] for cls in classes if cls.listed().room)
-        if (job := bucket.first(max(rooms, default=0))) is None:
-            return None
+    if job is None and (job := bucket.first(_most_room(classes, bucket.sizes[0]))) is None:
+        return None
     work, memory = job.work, job.work.memory
     for cls in classes:
-        if (entries := cls.listed().room) and entries[-1][0] >= memory:
+        if (entries := cls.with_room(memory)) and entries[-1][0] >= memory:
             if work.resident and (warm := short_jobs.warm(cluster, job, classes)):
                 return short_jobs.placed(cluster, cause, job, bucket.shape, warm, "resident")
             where = (entries[bisect_left(entries, (memory, ""))][1],)

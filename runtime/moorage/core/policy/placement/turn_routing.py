@@ -96,7 +96,7 @@ def _route(model: Model, text: ChatState, load: Load, shared: list[int]) -> Rout
 
 def _cold(cluster: Cluster, job: Job, cls: WorkerClass, warm: set[str]) -> Iterator[Load]:
     """Those with room, the least to evict first, up to one that has nothing else to do."""
-    for _, name in cls.vacant if cls.listed().room else ():
+    for _, name in cls.vacant if cls.with_room(0) else ():
         load = cluster.fleet.loads[name]
         if name not in warm and load.worker.takes_work and fits(cluster, job, load):
             yield load
