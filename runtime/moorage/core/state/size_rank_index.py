@@ -1,5 +1,6 @@
 """The best rank among entries of at most some size, found by one binary search."""
 
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from heapq import heappop, heappush
@@ -14,8 +15,9 @@ class _Heads:
     __slots__ = ("_least", "_ranks", "_sizes", "_starts")
 
     def __init__(self) -> None:
-        self._starts = [0]
-        self._sizes: list[list[int]] = [[]]
+        # Arrays, since a search of a list would fetch each number from elsewhere in memory.
+        self._starts = array("q", [0])
+        self._sizes = [array("q")]
         self._ranks: list[list[int]] = [[]]
         self._least = [_NONE]
 

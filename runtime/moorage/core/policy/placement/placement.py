@@ -112,5 +112,7 @@ def place(cluster: Cluster, cause: int) -> Iterator[Entry]:
             return
         elif placed.rule == "ahead" and job.range_end and not job.updated:
             yield ranges.ahead(cluster, job, placed)
+        elif len(queue.buckets) == 1 and not job.has_large_inputs:
+            yield placed
         else:
             yield _settled(cluster, cause, job, placed, levels)

@@ -169,6 +169,8 @@ def as_reserved(cluster: Cluster, cause: int, load: Load) -> e.Placed | None:
         return None
     if job.text or job.work.gang:
         return for_bucket(cluster, cause, cluster.queue.buckets[job.seq], job)
+    if job.work.memory > load.free and load.reservation.made.event.hold == "share":
+        return None  # As it mostly is, and sooner known than whether it fits.
     if not load.worker.takes_work or not fits(cluster, job, load):
         return None
     if not quotas.headroom_of(cluster, job).admits(cluster, job, load.cls):
