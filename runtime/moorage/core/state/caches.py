@@ -8,6 +8,9 @@ from moorage.core.state.worker_index import Entry, Load
 from moorage_protocol import limits
 from moorage_protocol.model.events import CacheChanged
 
+PASSES = 2
+"""For each order that it has, a worker may pass an older job so often."""
+
 
 class Caches:
     def __init__(self, state: State, queue: Queue) -> None:

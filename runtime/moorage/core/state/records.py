@@ -265,8 +265,8 @@ class Worker(Struct, omit_defaults=True):
     quarantine: str = ""
     cached: dict[str, int] | None = None
     """The sizes of its large inputs, by name. None if it has reported no cache."""
-    passes: tuple[int, int] = (0, 0)
-    """The last two placements here that went before an older job, the earlier first."""
+    passes: tuple[int, ...] = ()
+    """The latest placements here that went before an older job."""
 
     @property
     def takes_work(self) -> bool:

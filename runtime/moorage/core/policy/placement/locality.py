@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from moorage.core.policy.eligibility import could_hold, fits, is_usable, preference
 from moorage.core.policy.placement import short_jobs
+from moorage.core.state.caches import PASSES
 from moorage.core.state.cluster import Cluster
 from moorage.core.state.records import Job
 from moorage.core.state.worker_index import Load
@@ -103,7 +104,10 @@ def prefetched(cluster: Cluster, job: Job, placed: Placed) -> Placed:
     """
     own, loads = cluster.state.prefetches.get(job.work.id), cluster.fleet.loads
     load = loads[placed.workers[0]]
-    if not own or own.worker == load.name or load.worker.passes[0] > own.seq:
+    fetching = cluster.caches.fetching.get(load.name, ())
+    if not own or own.worker == load.name:
+        return placed
+    if sum(seq > own.seq for seq in load.worker.passes) >= PASSES * len(fetching):
         return placed
     if placed.rule not in (*_FREE_CHOICES, "inputs") or job.reservations or load.reservation:
         return placed
@@ -111,7 +115,7 @@ def prefetched(cluster: Cluster, job: Job, placed: Placed) -> Placed:
         loads[own.worker], input_names.of_work(job.work)
     ):
         return placed  # As when they share their inputs.
-    for other in cluster.caches.fetching.get(load.name, ()):
+    for other in fetching:
         if are_alike(job, other) and not other.reservations:
             return replace(
                 placed,

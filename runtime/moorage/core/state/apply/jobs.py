@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from moorage.core.state import gang_ranks, large_inputs, worker_faults
 from moorage.core.state.apply import chats
+from moorage.core.state.caches import PASSES
 from moorage.core.state.cluster import Cluster
 from moorage.core.state.records import Attempt, Inconsistent, Job, SessionState, State, code_key
 from moorage_protocol import limits
@@ -99,7 +100,7 @@ def on_placed(cluster: Cluster, event: e.Placed) -> None:
     if cluster.queue.to_prefetch and not event.cost:
         cluster.caches.due.update(event.workers)
     if event.rule == "prefetched":
-        load.worker.passes = load.worker.passes[1], state.seq
+        load.worker.passes = (*load.worker.passes, state.seq)[-PASSES * limits.PREFETCHES :]
     if job.work.kind == "engine":  # Its turns can start.
         cluster.queue.wake(job.work.tenant)
 
