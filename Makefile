@@ -93,6 +93,7 @@ bench-release: install
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python -m benchmarks.fleet
 	$(BIN)/python benchmarks/queues.py
 	$(BIN)/python benchmarks/history.py
 	$(BIN)/python benchmarks/environments.py

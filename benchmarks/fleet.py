@@ -216,8 +216,9 @@ def hold(load: Load, prober: moorage.Client, stand_ins: StandIns, seconds: float
 def run(folder: Path, count: int, job_seconds: float, seconds: float) -> None:
     state, keys = folder / "state", {role: folder / f"{role}.key" for role in ("worker", "client")}
     command = "coordinator", "--dir", state, "--listen", free_address()
-    with contextlib.ExitStack() as stack:
-        coordinator = stack.enter_context(daemon(*command))
+    # The coordinator ends last, because a client that closes waits for its answer.
+    with contextlib.ExitStack() as coordinators, contextlib.ExitStack() as stack:
+        coordinator = coordinators.enter_context(daemon(*command))
         with moorage.connect(state, timeout=60) as owner:
             for role, file in keys.items():
                 owner.keys.create(role, file, role=role)
@@ -243,13 +244,12 @@ def run(folder: Path, count: int, job_seconds: float, seconds: float) -> None:
             p99 = hold(load, prober, stand_ins, seconds)
         print(f"  the coordinator's memory: {coordinator.memory_info().rss / MIB:.0f} MiB")
         coordinator.kill()
-        coordinator = stack.enter_context(daemon(*command))
+        coordinator = coordinators.enter_context(daemon(*command))
         with timed("all are back after a SIGKILL", coordinator, stand_ins):
             stand_ins.wait_until_all("were back", lambda counts: counts.joined[2])
         with timed("the next 10 s", coordinator, stand_ins):
             hold(load, prober, stand_ins, 10)
         print(f"  the new coordinator's memory: {coordinator.memory_info().rss / MIB:.0f} MiB")
-        coordinator.kill()  # Before its workers go, so that any loss in the log is a wrong one.
     if load.failed:
         raise NotHeld(f"{load.failed:,} jobs failed")
     if p99 > USABLE_SECONDS:
@@ -257,11 +257,13 @@ def run(folder: Path, count: int, job_seconds: float, seconds: float) -> None:
 
 
 def check_log(state: Path) -> list[str]:
-    home, kinds = Home(state), Counter[type]()
+    """The stand-ins end less than a lease before the coordinator, so any loss is a wrong one."""
+    home, workers, attempts = Home(state), 0, 0
     with contextlib.closing(open_for_reading(home.log)) as db:
         for batch, _ in event_log.read(db, event_log.Head(), home.history):
-            kinds.update(map(type, batch.events))
-    workers, attempts, found = kinds[e.WorkerGone], kinds[e.AttemptLost], verify(state)
+            workers += sum(type(one) is e.WorkerGone and one.why != "left" for one in batch.events)
+            attempts += sum(type(one) is e.AttemptLost for one in batch.events)
+    found = verify(state)
     print(f"  wrongly lost: {workers:,} workers, {attempts:,} attempts")
     print(f"  the log of {found.events:,} events: {found.problem or 'verified'}")
     losses = ["workers or attempts were lost"] * bool(workers or attempts)

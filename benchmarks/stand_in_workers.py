@@ -5,6 +5,7 @@ and reconnects as one does. It has no device and starts no process: its jobs are
 `time.sleep`, and it reports each as done when that time has passed.
 """
 
+import functools
 import gc
 import heapq
 import math
@@ -28,11 +29,13 @@ from moorage_protocol.model.events import Offer
 from moorage_protocol.model.usage import Activity, Usage
 from moorage_protocol.model.work import RETURNED, Ending
 from moorage_protocol.payloads.payload_store import PayloadFiles, split
+from moorage_protocol.record import digest_of
 from moorage_protocol.transport.endpoint import Endpoint
 from moorage_protocol.transport.peer_sockets import TcpSocket
 from moorage_protocol.transport.sockets import Socket
 from moorage_protocol.wire import frames
 from moorage_protocol.wire import messages as m
+from moorage_workers.worker import coordinator_link
 from moorage_workers.worker.coordinator_link import CoordinatorLink
 from moorage_workers.worker.device.software import installed_packages
 from moorage_workers.worker.machine import Series
@@ -133,6 +136,9 @@ def serve(endpoint: Endpoint, numbers: range, pipe: Connection) -> None:
     report = Report(
         device, python, packages, labels, 128, 1024 * GIB, protocol=PROTOCOL, isolation="namespaces"
     )
+    # Each real worker hashes its report for every hello on a CPU of its own. Here that would slow
+    # the hellos down, and so spare the coordinator.
+    vars(coordinator_link)["digest_of"] = functools.cache(digest_of)
     pipe.send(None)
     pipe.recv()
     gc.disable()  # A collection would pause thousands of workers at once, as none does in a fleet.

@@ -1,5 +1,6 @@
 """Workers' messages become facts."""
 
+import functools
 import logging
 from collections.abc import Callable
 
@@ -38,12 +39,15 @@ from moorage_protocol.wire import messages as m
 log = logging.getLogger("moorage")
 
 
-def _check_report(report: Report) -> None:
+@functools.lru_cache(maxsize=32)
+def _checked_digest(report: Report) -> str:
+    """This is half of a hello's cost, and a whole fleet sends the same few reports at once."""
     check_size("its report", report, limits.REPORT)
     try:  # Clients are sent this, and one that cannot read it gives up.
         msgspec.convert(msgspec.to_builtins(target_of(report.device)), Target)
     except msgspec.ValidationError as error:
         raise InvalidValue(f"its report describes no real device: {error}") from None
+    return digest_of(report)
 
 
 class WorkerHandler:
@@ -55,15 +59,18 @@ class WorkerHandler:
         self.activities, self.purges = Activities(self._cluster), Purges(recorder)
         self.submitters, self.builds = Submitters(recorder), Builds(recorder)
         self.relays = Relays(recorder, self.submitters)
-        self._heard = dict.fromkeys(self._cluster.state.workers, now)
+        workers = self._cluster.state.workers
+        self._heard = dict.fromkeys(workers, now)
+        self._local = {name: None for name, w in workers.items() if not w.offer.key}
+        """All that came without a key, and some that have gone. Only these can be seen to die."""
         self.admitted: set[str] = set()
 
     def hello(self, peer: Peer, hello: m.WorkerHello, welcome: m.Welcome) -> None:
         offer, state = hello.offer, self._cluster.state
-        _check_report(hello.report)
+        digest = _checked_digest(hello.report)
         if not offer.name:  # In an event, that stands for the job's only worker.
             raise InvalidValue("a worker needs a name")
-        if offer.incarnation != peer.incarnation or offer.report != digest_of(hello.report):
+        if offer.incarnation != peer.incarnation or offer.report != digest:
             self.unreadable(peer, "its offer does not match its identity or its report")
             return
         report, key = hello.report, peer.key.name if peer.key else ""
@@ -99,6 +106,8 @@ class WorkerHandler:
             self._connections.refuse(before, f"a newer process has taken over {name}")
         peer.name, self._orders.peers[name] = name, peer
         self.admitted.add(name)
+        if not peer.key:
+            self._local[name] = None
         self._connections.send(peer, welcome)
         log.info("worker %s joined", name)
 
@@ -323,7 +332,9 @@ class WorkerHandler:
                 self._gone(e.WorkerGone(name, "revoked"))
 
     def bury_dead(self) -> None:
-        for name in list(self._cluster.state.workers):
+        """This follows every closed connection, and each payload that travels closes one."""
+        self._local = {name: None for name in self._local if name in self._cluster.state.workers}
+        for name in self._local:
             self._bury_if_dead(name)
 
     def expire_leases(self, now: float, lease: float) -> None:
