@@ -116,6 +116,10 @@ class StandIns:
                 raise NotHeld(f"only {so_far:,} {doing} after {PATIENCE_SECONDS:.0f} s")
             time.sleep(0.1)
 
+    def wait_until_busy(self) -> None:
+        """Some are always between two jobs, so 98% will do."""
+        self.wait_until_all("were busy", lambda counts: round(counts.busy / 0.98))
+
 
 @dataclass
 class Load:
@@ -191,7 +195,8 @@ def timed(what: str, coordinator: psutil.Process, stand_ins: StandIns) -> Iterat
         wall, used, theirs, idle = (b - a for a, b in zip(before, readings(), strict=True))
         print(
             f"  {what}: {wall:.1f} s. CPU of the coordinator {used:.1f} s ({used / wall:.0%} of a "
-            f"core), of the stand-ins {theirs / wall:.0%}, idle {idle / wall:.0%}"
+            f"core), of the stand-ins {theirs / wall:.0%}, idle {idle / wall:.0%}, "
+            f"all else {max(psutil.cpu_count() - (used + theirs + idle) / wall, 0):.0%}"
         )
 
 
@@ -238,8 +243,7 @@ def run(folder: Path, count: int, job_seconds: float, seconds: float) -> None:
             stand_ins.wait_until_all("had joined", lambda counts: counts.joined[1])
         with timed("each gets a job", coordinator, stand_ins):
             stack.enter_context(load.running(count))
-            # Some are always between two jobs.
-            stand_ins.wait_until_all("were busy", lambda counts: round(counts.busy / 0.98))
+            stand_ins.wait_until_busy()
         with timed("at work", coordinator, stand_ins):
             p99 = hold(load, prober, stand_ins, seconds)
         print(f"  the coordinator's memory: {coordinator.memory_info().rss / MIB:.0f} MiB")
@@ -247,8 +251,10 @@ def run(folder: Path, count: int, job_seconds: float, seconds: float) -> None:
         coordinator = coordinators.enter_context(daemon(*command))
         with timed("all are back after a SIGKILL", coordinator, stand_ins):
             stand_ins.wait_until_all("were back", lambda counts: counts.joined[2])
+        with timed("all are busy again", coordinator, stand_ins):
+            stand_ins.wait_until_busy()
         with timed("the next 10 s", coordinator, stand_ins):
-            hold(load, prober, stand_ins, 10)
+            p99 = max(p99, hold(load, prober, stand_ins, 10))
         print(f"  the new coordinator's memory: {coordinator.memory_info().rss / MIB:.0f} MiB")
     if load.failed:
         raise NotHeld(f"{load.failed:,} jobs failed")

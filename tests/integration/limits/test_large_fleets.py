@@ -59,6 +59,45 @@ def test_a_closed_connection_makes_it_look_only_at_workers_without_a_key(tmp_pat
         assert looked_at() == ["local"]
 
 
+def pass_seconds(bench, seconds, lines):
+    """In steps that are too short to count as a stall. The open `lines` keep up their heartbeat."""
+    for _ in range(seconds):
+        bench.now += 1
+        bench.turn(*(line.frame(msgspec.msgpack.encode([])) for line in lines if line.is_open))
+
+
+def gone(bench, names):
+    present = {name for name, worker in bench.state.workers.items() if worker.phase != "away"}
+    return set(names) - present
+
+
+def test_nobody_is_lost_while_a_fleet_takes_longer_than_a_lease_to_come_back(tmp_path):
+    with Bench(tmp_path, lease=60) as bench:
+        report = new_report()
+        lines = {name: bench.worker(name, report) for name in ("dead", *"abcdefghij")}
+        bench.restart()
+        for name in "abcdefghij":
+            pass_seconds(bench, 10, lines.values())
+            assert not gone(bench, lines)
+            lines[name].open()
+        for _ in range(4):  # One that connects again and again does not put the loss off.
+            pass_seconds(bench, 5, lines.values())
+            lines["a"].open()
+        assert gone(bench, lines) == {"dead"}
+
+
+def test_a_fleet_that_comes_back_at_once_does_not_lengthen_a_lease(tmp_path):
+    with Bench(tmp_path, lease=60) as bench:
+        report = new_report()
+        lines = {name: bench.worker(name, report) for name in ("dead", "alive")}
+        bench.restart()
+        lines["alive"].open()
+        pass_seconds(bench, 60, lines.values())
+        assert not gone(bench, lines)
+        pass_seconds(bench, 1, lines.values())
+        assert gone(bench, lines) == {"dead"}
+
+
 def test_the_fleet_benchmark_runs_jobs_on_stand_ins_across_a_restart():
     argv = [sys.executable, "-m", "benchmarks.fleet", "16", "--job-seconds", "3", "--seconds", "2"]
     root = Path(__file__).parents[3]

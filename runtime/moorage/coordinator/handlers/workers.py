@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Callable
 
 import msgspec
@@ -38,6 +39,9 @@ from moorage_protocol.wire import messages as m
 
 log = logging.getLogger("moorage")
 
+_RETURN_SHARE = 0.25
+"""After a start, nobody is lost until no worker has come back for this share of a lease."""
+
 
 @functools.lru_cache(maxsize=32)
 def _checked_digest(report: Report) -> str:
@@ -63,6 +67,7 @@ class WorkerHandler:
         self._heard = dict.fromkeys(workers, now)
         self._local = {name: None for name, w in workers.items() if not w.offer.key}
         """All that came without a key, and some that have gone. Only these can be seen to die."""
+        self._returned_at = -math.inf
         self.admitted: set[str] = set()
 
     def hello(self, peer: Peer, hello: m.WorkerHello, welcome: m.Welcome) -> None:
@@ -92,10 +97,13 @@ class WorkerHandler:
             self._bury_if_dead(name)
         if offer.report not in state.reports:
             self._record(e.ReportDefined(offer.report, report))
+        is_awaited = holder is not None and holder.phase == "rejoining"
         decided = self._ledger.record(e.WorkerOffered(offer))
         if isinstance(verdict := decided.decisions[0], e.WorkerRejected):
             self._connections.refuse(peer, verdict.reason)
         else:
+            if is_awaited:  # That is once for each worker, so none can put losses off for ever.
+                self._returned_at = peer.heard
             self._admit(peer, offer.name, welcome)
             self._orders.catch_up(peer, offer.name, set(hello.tickets), decided.first)
             self.purges.order(peer)
@@ -339,14 +347,17 @@ class WorkerHandler:
 
     def expire_leases(self, now: float, lease: float) -> None:
         self._heard = {n: at for n, at in self._heard.items() if n in self._cluster.state.workers}
+        # A large fleet can take longer than a lease to get through, and is not silent meanwhile.
+        is_admitting = now - self._returned_at < _RETURN_SHARE * lease
         for name, worker in list(self._cluster.state.workers.items()):
             node, nodes = worker.offer.node, self._cluster.state.nodes
             has_ended = node and node not in nodes and worker.phase == "away"
             if now - self._heard.setdefault(name, now) > lease or has_ended:
                 if worker.phase == "away":
                     self._record(e.WorkerOverdue(name))
-                else:
+                elif not is_admitting:
                     self._gone(e.WorkerGone(name, "silent"))
 
     def extend_leases(self, seconds: float) -> None:
         self._heard = {name: heard + seconds for name, heard in self._heard.items()}
+        self._returned_at += seconds
