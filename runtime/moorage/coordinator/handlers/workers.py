@@ -1,6 +1,8 @@
 """Workers' messages become facts."""
 
+import functools
 import logging
+import math
 from collections.abc import Callable
 
 import msgspec
@@ -37,13 +39,19 @@ from moorage_protocol.wire import messages as m
 
 log = logging.getLogger("moorage")
 
+_RETURN_SHARE = 0.25
+"""After a start, nobody is lost until no worker has come back for this share of a lease."""
 
-def _check_report(report: Report) -> None:
+
+@functools.lru_cache(maxsize=32)
+def _checked_digest(report: Report) -> str:
+    """This is half of a hello's cost, and a whole fleet sends the same few reports at once."""
     check_size("its report", report, limits.REPORT)
     try:  # Clients are sent this, and one that cannot read it gives up.
         msgspec.convert(msgspec.to_builtins(target_of(report.device)), Target)
     except msgspec.ValidationError as error:
         raise InvalidValue(f"its report describes no real device: {error}") from None
+    return digest_of(report)
 
 
 class WorkerHandler:
@@ -55,15 +63,19 @@ class WorkerHandler:
         self.activities, self.purges = Activities(self._cluster), Purges(recorder)
         self.submitters, self.builds = Submitters(recorder), Builds(recorder)
         self.relays = Relays(recorder, self.submitters)
-        self._heard = dict.fromkeys(self._cluster.state.workers, now)
+        workers = self._cluster.state.workers
+        self._heard = dict.fromkeys(workers, now)
+        self._local = {name: None for name, w in workers.items() if not w.offer.key}
+        """All that came without a key, and some that have gone. Only these can be seen to die."""
+        self._returned_at = -math.inf
         self.admitted: set[str] = set()
 
     def hello(self, peer: Peer, hello: m.WorkerHello, welcome: m.Welcome) -> None:
         offer, state = hello.offer, self._cluster.state
-        _check_report(hello.report)
+        digest = _checked_digest(hello.report)
         if not offer.name:  # In an event, that stands for the job's only worker.
             raise InvalidValue("a worker needs a name")
-        if offer.incarnation != peer.incarnation or offer.report != digest_of(hello.report):
+        if offer.incarnation != peer.incarnation or offer.report != digest:
             self.unreadable(peer, "its offer does not match its identity or its report")
             return
         report, key = hello.report, peer.key.name if peer.key else ""
@@ -85,10 +97,13 @@ class WorkerHandler:
             self._bury_if_dead(name)
         if offer.report not in state.reports:
             self._record(e.ReportDefined(offer.report, report))
+        is_awaited = holder is not None and holder.phase == "rejoining"
         decided = self._ledger.record(e.WorkerOffered(offer))
         if isinstance(verdict := decided.decisions[0], e.WorkerRejected):
             self._connections.refuse(peer, verdict.reason)
         else:
+            if is_awaited:  # That is once for each worker, so none can put losses off for ever.
+                self._returned_at = peer.heard
             self._admit(peer, offer.name, welcome)
             self._orders.catch_up(peer, offer.name, set(hello.tickets), decided.first)
             self.purges.order(peer)
@@ -99,6 +114,8 @@ class WorkerHandler:
             self._connections.refuse(before, f"a newer process has taken over {name}")
         peer.name, self._orders.peers[name] = name, peer
         self.admitted.add(name)
+        if not peer.key:
+            self._local[name] = None
         self._connections.send(peer, welcome)
         log.info("worker %s joined", name)
 
@@ -326,19 +343,24 @@ class WorkerHandler:
                 self._gone(e.WorkerGone(name, "revoked"))
 
     def bury_dead(self) -> None:
-        for name in list(self._cluster.state.workers):
+        """This follows every closed connection, and each payload that travels closes one."""
+        self._local = {name: None for name in self._local if name in self._cluster.state.workers}
+        for name in self._local:
             self._bury_if_dead(name)
 
     def expire_leases(self, now: float, lease: float) -> None:
         self._heard = {n: at for n, at in self._heard.items() if n in self._cluster.state.workers}
+        # A large fleet can take longer than a lease to get through, and is not silent meanwhile.
+        is_admitting = now - self._returned_at < _RETURN_SHARE * lease
         for name, worker in list(self._cluster.state.workers.items()):
             node, nodes = worker.offer.node, self._cluster.state.nodes
             has_ended = node and node not in nodes and worker.phase == "away"
             if now - self._heard.setdefault(name, now) > lease or has_ended:
                 if worker.phase == "away":
                     self._record(e.WorkerOverdue(name))
-                else:
+                elif not is_admitting:
                     self._gone(e.WorkerGone(name, "silent"))
 
     def extend_leases(self, seconds: float) -> None:
         self._heard = {name: heard + seconds for name, heard in self._heard.items()}
+        self._returned_at += seconds
