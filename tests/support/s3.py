@@ -97,9 +97,10 @@ class S3:
             *(f"-{k}={v}" for k, v in flags.items()),
         ]
         plain = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+        one_volume = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with (self.folder / "log").open("ab") as log:
             self.process = subprocess.Popen(
-                argv, cwd=self.folder, stdout=log, stderr=log, env=plain | NO_LOOK_UPS
+                argv, cwd=self.folder, stdout=log, stderr=log, env=plain | NO_LOOK_UPS | one_volume
             )
         until(self._answers)
 

@@ -18,6 +18,9 @@ _REDIAL_SECONDS = 1.0
 _STUCK_SECONDS = 15.0
 """A connection that is silent for so long may be waiting for the end of a damaged frame."""
 _CALM_SECONDS = 600.0
+_REPEAT_SECONDS, _RAREST_REPEAT_SECONDS = 0.25, 4.0
+"""A hello that a connection has taken is repeated only in case the coordinator has ignored it.
+Frequent copies from a whole fleet would keep a busy coordinator from catching up."""
 _FAILURES = (
     zmq.EVENT_HANDSHAKE_FAILED_AUTH
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -61,6 +64,7 @@ class _Line:
         self.is_connected = False
         self.dropped = self.unanswered = math.inf
         """When it lost its connection, and when it sent what it has heard nothing after."""
+        self.last_frame, self.repeat_at = b"", 0.0
 
     def close(self) -> None:
         self.socket.disable_monitor()
@@ -111,8 +115,14 @@ class TcpSocket:
                 self._current = self._lines[index] if line is self._current else self._current
 
     def _send_on(self, line: _Line, frame: bytes, now: float) -> bool:
+        is_waiting = line.unanswered < math.inf and not self._queue
+        if is_waiting and frame == line.last_frame and now < line.repeat_at:
+            return True
         line.unanswered = min(line.unanswered, now)
-        return sockets.try_send(line.socket, frame, self._identity)
+        is_sent = sockets.try_send(line.socket, frame, self._identity)
+        line.last_frame = frame if is_sent else b""
+        line.repeat_at = now + min(now - line.unanswered + _REPEAT_SECONDS, _RAREST_REPEAT_SECONDS)
+        return is_sent
 
     def send(self, frame: bytes) -> None:
         now = time.monotonic()

@@ -132,12 +132,21 @@ def test_a_standby_needs_only_the_database_and_the_bucket(
     with place.s3.frozen():
         a.kill(active)
         shutil.rmtree(a.dir)
-        check = client.options(secrets=["TOKEN"], code=False).run(["sh", "-c", 'test "${#TOKEN}" = 14'])
+        check = client.options(secrets=["TOKEN"], code=False).run(
+            ["sh", "-c", 'test "${#TOKEN}" = 14']
+        )
         assert check.accepted()
     assert check.result() == 0
     assert result.result() == noise(MIB)
     assert client.job(jobs[0].id).receipt().job == early.job
-    remote = cli("audit", "verify", env={"MOORAGE_KEY": str(tmp_path / "admin.key")})
+    remote = cli(
+        "audit",
+        "verify",
+        env={
+            "MOORAGE_KEY": str(tmp_path / "admin.key"),
+            "XDG_STATE_HOME": str(tmp_path / "auditor"),
+        },
+    )
     assert remote.returncode == 0, remote.stderr
     found = verify(store)
     assert (found.problem, found.unchecked, len(found.keys)) == (None, "", 1)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from moorage_protocol.limits import MIB
-from tests.integration.bucket.test_payloads import LINES, PRINTED, noise
+from tests.integration.bucket.test_payloads import LINES, PRINTED, noise, output_is_in_bucket
 from tests.support.processes import assert_verifies, held_until, until
 
 pytestmark = pytest.mark.bucket
@@ -18,7 +18,7 @@ def test_small_jobs_go_on_while_the_bucket_hangs(start_hosts, place):
     hosts.remote_worker("far")
     ann = hosts.client("ann")
     (old := ann.run([sys.executable, "-c", LINES])).result()
-    until(lambda: place.holds(b"line 299999\n") and place.holds(b"line 0\n"))
+    until(lambda: output_is_in_bucket(hosts.dir))
     assert ann.submit(abs, 0).result() == 0  # Its code is there from now on.
     private = ann.submit(bytes, noise(MIB, 1))
     private.result()
@@ -75,7 +75,7 @@ def test_output_keeps_its_digest_through_a_restart(start_hosts, place, tmp_path)
     wait = held_until(gate := tmp_path / "gate")
     script = f"{LINES}\nsys.stdout.flush()\nimport os\nos.execvp('sh', {wait!r})"
     job = hosts.owner.run([sys.executable, "-c", script])
-    until(lambda: job.logs().endswith("up\n") and place.holds(b"line 0\n"))
+    until(lambda: job.logs().endswith("up\n") and output_is_in_bucket(hosts.dir))
     hosts.kill(hosts.active)
     gate.touch()
     hosts.restart()

@@ -11,8 +11,10 @@ import pytest
 
 import moorage
 from moorage.audit import verify
+from moorage.store.reading.source import open_source
 from moorage_protocol.host.state_dir import Home
 from moorage_protocol.limits import MIB
+from moorage_protocol.payloads.payload_store import SALT
 from tests.integration.bucket.conftest import Place
 from tests.support.processes import assert_verifies, cli, until
 from tests.support.s3 import NO_LOOK_UPS
@@ -28,6 +30,13 @@ def noise(size, seed=0):
 
 def without_credentials():
     return {k: v for k, v in os.environ.items() if not k.startswith("AWS_")} | NO_LOOK_UPS
+
+
+def output_is_in_bucket(dir):
+    with open_source(dir) as source:
+        query = "SELECT unsent, length(objects.data) FROM objects JOIN output_parts USING (digest)"
+        rows = source.db.execute(query).fetchall()
+    return len(rows) > 1 and set(rows) == {(0, SALT)}
 
 
 def on_disk(dir, data):
@@ -87,17 +96,17 @@ def test_every_kind_of_payload_works_on_one_host_too(place, tmp_path):
         writer = client.options(outputs=["out"], cwd=tmp_path / "work")
         (wrote := writer.run([sys.executable, "-c", script])).result()
         assert len(wrote.download(tmp_path / "back")) == 900
-        assert len(wrote.receipt().files) == 900
+        assert wrote.receipt().to_json().count(hashlib.sha256(b"x").hexdigest().encode()) == 900
 
         session = client.session(Counter)
-        assert session.step().result() == (1, 300_000.0)
+        assert session.call("step").result() == (1, 300_000.0)
         (printing := client.run([sys.executable, "-c", LINES])).result()
     with moorage.local(dir, workers=1, cpu=True) as client:  # The log remembers its bucket.
         assert client.job(printing.id).logs() == PRINTED
         assert hashlib.sha256(PRINTED.encode()).hexdigest() in str(
             client.job(printing.id).receipt()
         )
-        until(lambda: place.holds(b"line 299999\n"))
+        until(lambda: output_is_in_bucket(dir))
     assert not [*Home(dir).payloads.iterdir()]
     assert_verifies(dir)
 
@@ -106,11 +115,11 @@ def test_a_session_moves_with_its_checkpoint_in_the_bucket(start_hosts):
     hosts = start_hosts()
     first = hosts.remote_worker("first")
     session = hosts.client("ann").session(Counter)
-    assert [session.step().result()[0] for _ in range(3)] == [1, 2, 3]
+    assert [session.call("step").result()[0] for _ in range(3)] == [1, 2, 3]
     hosts.remote_worker("second")
     hosts.owner.drain("first", wait=True)
     hosts.kill(first)
-    assert session.step().result() == (4, 1_200_000.0)
+    assert session.call("step").result() == (4, 1_200_000.0)
 
 
 def test_a_changed_or_lost_object_is_noticed_by_its_reader_and_the_audit(start_hosts, place):
@@ -140,14 +149,12 @@ def test_an_erasure_leaves_nothing_in_the_bucket(place, tmp_path, is_versioned):
         s3.client.put_bucket_versioning(Bucket=place.bucket, VersioningConfiguration=versioning)
     with moorage.local(dir, workers=1, cpu=True, objects=place.url) as client:
         kept = client.submit(bytes, noise(MIB, 1))
+        secrets = [noise(8, seed).hex().encode() for seed in range(10, 14)]
         with moorage.connect(dir, tenant="lab") as lab:
-            lab.put(b"unused and private" + noise(MIB, 2))
-            lab.put("small and private")
-            lab.submit(bytes, b"used and private" + noise(MIB, 3)).result()
-            lab.run([sys.executable, "-c", "print('printed and private' * 99_999)"]).result()
-        secrets = [
-            f"{word} and private".encode() for word in ("unused", "small", "used", "printed")
-        ]
+            lab.put(secrets[0] + noise(MIB, 2))
+            lab.put(secrets[1])
+            lab.submit(bytes, secrets[2] + noise(MIB, 3)).result()
+            lab.run([sys.executable, "-c", f"print({secrets[3]} * 99_999)"]).result()
         until(lambda: all(map(place.holds, secrets)))
         client.erase(tenant="lab")
         assert not any(place.holds(secret) or on_disk(dir, secret) for secret in secrets)

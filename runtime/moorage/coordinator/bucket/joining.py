@@ -36,7 +36,7 @@ def _check_mark(bucket: Bucket, choice: Choice) -> None:
             f"{bucket.url} does not hold this cluster's payloads, which were last in "
             f"{Bucket(choice.url).url}. Name that, or a whole copy of it."
         )
-    if mark or bucket.page(PAYLOADS):
+    if mark or bucket.page(PAYLOADS)[0]:
         raise DirectoryError(f"{bucket.url} belongs to another cluster. Choose an empty prefix.")
     bucket.write(_MARK, f"{choice.id}\n".encode())
 

@@ -31,7 +31,7 @@ class BucketSweep:
         self._silence = _LEASES * ledger.cluster.state.lease_ms / 1000
         self._now, self._after = now, ""
         self._rows_at = self._listing_at = self._uploads_at = now + self._silence
-        self._listed = ""
+        self._token = ""
         self._heard = heard
 
     def step(self, now: float, oldest_ms: int) -> None:
@@ -44,7 +44,8 @@ class BucketSweep:
             self._calls.start("uploads", self._list_uploads, self._drop_abandoned)
         if now >= self._listing_at:
             self._listing_at = now + self._silence
-            page = functools.partial(self._bucket.page, PAYLOADS, self._listed)
+            page = functools.partial(self._bucket.page, PAYLOADS, self._token)
+            self._token = ""  # It may not outlast a failure.
             self._calls.start("listing", page, self._delete_unlisted)
 
     def _look_at_rows(self, oldest_ms: int) -> None:
@@ -81,10 +82,10 @@ class BucketSweep:
         for name in [name for name, heard in self._heard.items() if heard < oldest]:
             del self._heard[name]
 
-    def _delete_unlisted(self, page: list[str]) -> None:
+    def _delete_unlisted(self, page: tuple[list[str], str]) -> None:
         """Such an object was finished just before a crash, by a sender that has not come back."""
-        for name in self._catalog.unknown(page):
+        names, self._token = page
+        for name in self._catalog.unknown(names):
             if is_name(name) and self._now - self._heard.get(name, 0) > self._silence:
                 self._catalog.delete_unlisted(name)
-        self._listed = page[-1] if page else ""
-        self._listing_at = self._now + (0 if page else self._patience)
+        self._listing_at = self._now + (0 if self._token else self._patience)

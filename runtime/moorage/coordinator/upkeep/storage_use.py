@@ -96,7 +96,9 @@ class StorageUse:
     def _count(self) -> Iterator[None]:
         ledger, state = self._ledger, self._state
         results, inputs = self._results.copy(), self._inputs.copy()
-        tenants = [t for t in {*state.accounts, *inputs} if self._quota(t) is not None]
+        tenants = [
+            t for t in {*state.accounts, *state.allowances, *inputs} if self._quota(t) is not None
+        ]
         own, shared = dict.fromkeys(tenants, 0), {tenant: dict[str, int]() for tenant in tenants}
         seq, end = state.expired_through, state.seq + 1
         for tenant in tenants:

@@ -85,9 +85,8 @@ class Catalog:
         return self._db.execute(query, (name,)).fetchone() is not None
 
     def unknown(self, names: list[str]) -> list[str]:
-        """Of names that are in order."""
         query = "SELECT name FROM objects WHERE name >= ? AND name <= ?"
-        rows = self._db.execute(query, (names[0], names[-1])) if names else ()
+        rows = self._db.execute(query, (min(names), max(names))) if names else ()
         return sorted(set(names) - {name for (name,) in rows})
 
     def add(self, entry: Entry, data: bytes) -> None:

@@ -131,16 +131,19 @@ class Bucket:
                     if each["Key"] == at["Key"]:
                         s3.delete_object(**at, VersionId=each["VersionId"])
 
-    def page(self, start: str, after: str = "") -> list[str]:
-        """Some of the names that start so, in order. There are none after the last."""
+    def page(self, start: str, token: str = "") -> tuple[list[str], str]:
+        """Some of the names that start so, and the token for the next page if there is one."""
+        later: dict[str, Any] = {"ContinuationToken": token} if token else {}
         with self._client() as s3:
-            page = s3.list_objects_v2(**self._under(start), StartAfter=self.url.prefix + after)
-        return [each["Key"].removeprefix(self.url.prefix) for each in page.get("Contents", ())]
+            page = s3.list_objects_v2(**self._under(start), **later)
+        names = [each["Key"].removeprefix(self.url.prefix) for each in page.get("Contents", ())]
+        return names, page.get("NextContinuationToken", "") if page.get("IsTruncated") else ""
 
     def names(self, start: str) -> list[str]:
-        found: list[str] = []
-        while page := self.page(start, found[-1] if found else ""):
-            found += page
+        found, token = self.page(start)
+        while token:
+            more, token = self.page(start, token)
+            found += more
         return found
 
     def begin_upload(self, name: str) -> str:
