@@ -51,6 +51,9 @@ class Status(View, frozen=True):
     unfetched: int = 0
     """Of those, the ones that stay until they are fetched or erased."""
     unfetched_bytes: int = 0
+    bucket: str = ""
+    bucket_problem: str = ""
+    """Why work that needs the bucket waits, if it does."""
 
 
 class NodeInfo(View, frozen=True):

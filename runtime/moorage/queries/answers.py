@@ -210,6 +210,8 @@ def _status(records: Records, scope: str) -> Status:
         results=results,
         unfetched=unfetched,
         unfetched_bytes=size,
+        bucket=records.bucket[0],
+        bucket_problem=records.bucket[1],
     )
 
 

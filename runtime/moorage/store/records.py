@@ -19,6 +19,8 @@ from moorage_protocol.payloads.payload_store import PayloadFiles
 class Records:
     cluster: Cluster
     head: Head
+    bucket = "", ""
+    """Where large payloads are, and why that does not answer, as a running coordinator knows."""
 
     def __init__(
         self,

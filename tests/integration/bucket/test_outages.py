@@ -8,7 +8,7 @@ import pytest
 
 from moorage_protocol.limits import MIB
 from tests.integration.bucket.test_payloads import LINES, PRINTED, noise, output_is_in_bucket
-from tests.support.processes import assert_verifies, held_until, until
+from tests.support.processes import assert_verifies, cli, held_until, until
 
 pytestmark = pytest.mark.bucket
 
@@ -32,7 +32,9 @@ def test_small_jobs_go_on_while_the_bucket_hangs(start_hosts, place):
         assert ann.options(code=False).run([sys.executable, "-c", LINES]).result() == 0
         assert ann.job(ann.jobs(limit=1)[0].id).logs() == PRINTED
         assert not any(each.done() for each in (sending, reading, erasing))
+        until(lambda: "does not answer" in cli("status", dir=hosts.dir).stdout)
         place.s3.thaw()
+        until(lambda: not ann.status().bucket_problem)
         assert (sending.result(), reading.result(), erasing.result().jobs) == (MIB, PRINTED, 1)
     assert not place.holds(noise(MIB, 1))
     assert_verifies(hosts.dir)

@@ -157,6 +157,13 @@ def test_a_tenants_longest_time(client):
             brief.options(timeout="1h").submit(int).result(60)
 
 
+def test_objects_count_before_a_tenants_first_job(client):
+    with moorage.connect(client.dir, tenant="hoarder") as hoarder:
+        hoarder.put(os.urandom(MIB))
+    client.set_tenant("hoarder", storage="5MiB")
+    until(lambda: any(t.name == "hoarder" and (t.stored or 0) > MIB for t in client.tenants()))
+
+
 def test_a_tenants_storage_is_bounded_and_erasure_frees_it(client):
     def stored():
         return next(tenant.stored for tenant in client.tenants() if tenant.name == "small")

@@ -40,6 +40,10 @@ def status(cluster: ClusterFlags = UNSET, json: Json = False) -> None:
     retention = show_seconds(now.retention_ms / 1e3)
     print(f"results      {now.results} within the retention of {retention}")
     print(f"unfetched    {now.unfetched}, of {show_bytes(now.unfetched_bytes)}")
+    if now.bucket_problem:
+        print(f"bucket       {now.bucket_problem}. What needs it waits.")
+    elif now.bucket:
+        print(f"bucket       {now.bucket}")
 
 
 def workers(

@@ -65,12 +65,14 @@ class BucketCalls:
         return count > 0
 
     def _note_failure(self, error: Exception) -> str:
-        is_expected = isinstance(error, BucketError | OSError)
-        problem = str(error) if is_expected else f"a call to the bucket failed: {error!r}"
+        if isinstance(error, BucketError | OSError):
+            return self.note_trouble(str(error))
+        return self.note_trouble(f"a call to the bucket failed: {error!r}", error)
+
+    def note_trouble(self, problem: str, trace: Exception | None = None) -> str:
         self.sound_since = now = time.monotonic()
         if now >= self._complain_at:
             self._complain_at = now + _COMPLAIN_EVERY_SECONDS
-            trace = None if is_expected else error
             log.error("%s. What needs the bucket waits.", problem, exc_info=trace)
         return problem
 

@@ -10,7 +10,7 @@ from moorage.coordinator.bucket.waiting import Waiting
 from moorage.coordinator.secret_files import read_or_make_secret
 from moorage.store.backend import StoreConnection
 from moorage.store.bucket import folders
-from moorage.store.bucket.catalog import PAYLOADS, Catalog, Choice, choice_of, choose
+from moorage.store.bucket.catalog import MARK, PAYLOADS, Catalog, Choice, choice_of, choose
 from moorage.store.bucket.s3 import Bucket
 from moorage.store.errors import BucketError
 from moorage.store.history.segments import listed
@@ -22,13 +22,12 @@ from moorage_protocol.host.state_dir import Home
 from moorage_protocol.ids import new_id
 from moorage_protocol.payloads.payload_store import write_whole
 
-_MARK = "cluster.id"
 _BRIEF_SECONDS = 1.0
 
 
 def _check_mark(bucket: Bucket, choice: Choice) -> None:
     """Two logs under one prefix would delete each other's payloads as left over."""
-    mark = (bucket.read(_MARK) or b"").decode(errors="replace").strip()
+    mark = (bucket.read(MARK) or b"").decode(errors="replace").strip()
     if mark == choice.id:
         return
     if choice.in_use:
@@ -38,7 +37,7 @@ def _check_mark(bucket: Bucket, choice: Choice) -> None:
         )
     if mark or bucket.page(PAYLOADS)[0]:
         raise DirectoryError(f"{bucket.url} belongs to another cluster. Choose an empty prefix.")
-    bucket.write(_MARK, f"{choice.id}\n".encode())
+    bucket.write(MARK, f"{choice.id}\n".encode())
 
 
 def _send_keys(bucket: Bucket, home: Home, config: CoordinatorConfig) -> None:

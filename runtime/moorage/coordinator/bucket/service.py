@@ -12,6 +12,7 @@ from moorage.coordinator.bucket.sweep import BucketSweep
 from moorage.coordinator.bucket.transfers import BucketTransfers
 from moorage.coordinator.bucket.upkeep import Upkeep, send_checkpoints
 from moorage.coordinator.bucket.waiting import Waiting
+from moorage.coordinator.bucket.watching import Watch
 from moorage.coordinator.cycle import Coordinator
 from moorage.coordinator.upkeep.retention import oldest_object
 from moorage.store.backend import StoreConnection
@@ -42,6 +43,7 @@ class BucketService:
         if isinstance(db, PostgresWriter):
             pinned = functools.partial(is_pinned_in_store, db)
         self._upkeep = Upkeep(self.files, home, self._calls, pinned)
+        self._watch = Watch(bucket, self._calls)
         self._heard: dict[str, float] = {}
         self._tidy_at = self._ask_at = self._sweep_at = 0.0
 
@@ -55,6 +57,7 @@ class BucketService:
     def begin_serving(self, ledger: Ledger, signer: HeadSigner) -> None:
         """Once the coordinator has logged its settings."""
         self.history.wait, self._signer = None, signer
+        ledger.bucket = str(self._bucket.url), ""
         self._hash_resumed_output(ledger.output)
         self._sweep = BucketSweep(ledger, self.files, self._calls, self._heard, time.monotonic())
 
@@ -74,6 +77,8 @@ class BucketService:
         if self._calls.settle() or now >= self._ask_at:
             self._ask_at = now + _ASK_SECONDS
             coordinator.answer_again()
+        self._watch.step(now)
+        coordinator.ledger.bucket = str(self._bucket.url), self._watch.problem
         if now >= self._sweep_at:
             self._sweep_at, state = now + _SWEEP_SECONDS, coordinator.ledger.cluster.state
             self._sweep.step(now, oldest_object(state, coordinator.clock.earliest_ms))

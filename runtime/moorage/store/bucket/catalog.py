@@ -12,7 +12,7 @@ from typing import NamedTuple
 from moorage.store.backend import StoreConnection
 from moorage.store.sqlite.database import has_table
 
-PAYLOADS = "payloads/"
+PAYLOADS, MARK = "payloads/", "cluster.id"
 _NAME = re.compile(rf"{PAYLOADS}[0-9a-f]{{64}}-\w+", re.ASCII)
 _PAGE = 200
 

@@ -106,6 +106,9 @@ class _Cluster(Collector):
         status, workers, tenants, active = self._count
         yield GaugeMetricFamily("moorage_epoch", "Starts of the coordinator.", status.epoch)
         yield CounterMetricFamily("moorage_log_events", "The length of the log.", status.events)
+        if status.bucket:
+            is_up = not status.bucket_problem
+            yield GaugeMetricFamily("moorage_bucket_up", "Whether the bucket answers.", is_up)
         yield _gauge("jobs", "Unfinished jobs.", "state", {s: status.jobs[s] for s in JOB_STATES})
         finished = CounterMetricFamily("moorage_jobs_finished", "Outcomes.", labels=["state"])
         for state in FINAL_STATES:
