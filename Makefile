@@ -102,6 +102,7 @@ bench-transfer: install .venv/seaweedfs/bin/weed
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python -m benchmarks.fleet
 	$(BIN)/python benchmarks/queues.py
 	$(BIN)/python benchmarks/history.py
 	$(BIN)/python benchmarks/environments.py
