@@ -121,7 +121,7 @@ def through_moorage(folder: Path, size: int, flags: list[str], is_traced: bool) 
     trace = folder / "trace"
     tracing = ["strace", "-D", "-f", "-qq", "-s0", f"--trace={CALLS}", f"--output={trace}"]
     with cluster(folder, flags, tracing * is_traced) as client:
-        client.submit(take, noise(8 * MIB)).result()  # Starts a runner, and imports.
+        client.submit(take, noise(8 * MIB)).result(120)  # Starts a runner, and imports.
         client.submit(give, 8 * MIB).result()
         data = noise(size)
         warm_memory(size, WARM in os.environ)
