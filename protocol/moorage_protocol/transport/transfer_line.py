@@ -82,6 +82,7 @@ class Line:
         while (frame := wire.receive()) is None:
             self.check()
             if time.monotonic() > began + self.patience_seconds:
+                self._warn("the coordinator, or a bucket that it uses, does not answer")
                 raise Stalled
             self._poller.poll(100)
         self.check()
@@ -91,11 +92,15 @@ class Line:
             raise Stalled
         return reply
 
-    def pause(self, seconds: float, why: str = "") -> None:
-        """Before another try. A transfer that waits for long says why."""
-        if why and (now := time.monotonic()) >= self._warn_at:
+    def _warn(self, why: str) -> None:
+        if (now := time.monotonic()) >= self._warn_at:
             self._warn_at = now + _WARN_EVERY_SECONDS
             log.warning("a transfer waits, and will go on by itself: %s", why)
+
+    def pause(self, seconds: float, why: str = "") -> None:
+        """Before another try. A transfer that waits for long says why."""
+        if why:
+            self._warn(why)
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0:
             self.check()

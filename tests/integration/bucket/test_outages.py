@@ -13,7 +13,7 @@ from tests.support.processes import assert_verifies, cli, held_until, until
 pytestmark = pytest.mark.bucket
 
 
-def test_small_jobs_go_on_while_the_bucket_hangs(start_hosts, place):
+def test_small_jobs_go_on_while_the_bucket_hangs(start_hosts, place, caplog):
     hosts = start_hosts()
     hosts.remote_worker("far")
     ann = hosts.client("ann")
@@ -33,6 +33,7 @@ def test_small_jobs_go_on_while_the_bucket_hangs(start_hosts, place):
         assert ann.job(ann.jobs(limit=1)[0].id).logs() == PRINTED
         assert not any(each.done() for each in (sending, reading, erasing))
         until(lambda: "does not answer" in cli("status", dir=hosts.dir).stdout)
+        until(lambda: "a transfer waits" in caplog.text)
         place.s3.thaw()
         until(lambda: not ann.status().bucket_problem)
         assert (sending.result(), reading.result(), erasing.result().jobs) == (MIB, PRINTED, 1)
