@@ -8,7 +8,8 @@ from moorage_protocol.nvrtc.compile import check_architecture, no_such_kernel, t
 from moorage_protocol.nvrtc.errors import CompileError
 from moorage_protocol.nvrtc.ptx import Module, SourceLine
 from moorage_protocol.nvrtc.results import Binary
-from moorage_protocol.nvrtc.source import Source, without_comments
+from moorage_protocol.nvrtc.source import Source
+from moorage_protocol.nvrtc.tokens import without_comments
 
 
 def build(source: Source, architecture: int, cache: KernelCache | None = None) -> Binary:
@@ -32,7 +33,7 @@ def _compile(source: Source, architecture: int) -> Binary:
     if not source.name:
         raise no_such_kernel(source, target)
     names = [source.name, kernel_parameters.expression(source.name)]
-    output, linking = translate(source, target, names)
+    output, linking, _ = translate(source, target, names)
     entry, parameters = output.lowered[0], kernel_parameters.parameters(output.lowered[1])
     module = Module(output.ptx, source.files)
     if entry not in module.functions or not module.functions[entry].body:
@@ -53,7 +54,7 @@ def _emulated_bf16(source: Source, architecture: int) -> list[SourceLine]:
     if not any(re.search(r"bfloat16", without_comments(text)) for text in words):
         return []
     inline = "-D__FORCE_INCLUDE_CUDA_BF16_HPP_FROM_BF16_H__"
-    output, _ = translate(source, f"compute_{architecture}", [source.name], inline)
+    output = translate(source, f"compute_{architecture}", [source.name], inline).output
     library = {f"{folder}/cuda_bf16.hpp" for folder in binding.include_folders()}
     module = Module(output.ptx, {*source.files, *library})
     stacks = (stack for _, stack in module.instructions(module.reach(output.lowered[0])))

@@ -1,11 +1,16 @@
 """Runs NVRTC on a Source, and words its failures in terms of the user's files."""
 
+import functools
 import re
+from typing import NamedTuple
 
-from moorage_protocol.nvrtc import binding, kernel_parameters
+from msgspec.structs import replace
+
+from moorage_protocol.nvrtc import binding, host_headers, kernel_parameters, kernel_templates
+from moorage_protocol.nvrtc.device_code import INCLUDE_HINT, DeviceCode
 from moorage_protocol.nvrtc.errors import CompileError, NoCompiler
 from moorage_protocol.nvrtc.ptx import FOLDER, Module, SourceLine, demangled
-from moorage_protocol.nvrtc.source import Source, without_comments
+from moorage_protocol.nvrtc.source import Source
 from moorage_protocol.nvrtc.stub_headers import HOST_HEADERS
 
 _PRELUDE = "__moorage_prelude.h"
@@ -15,8 +20,14 @@ _WANTS_LINKING = re.compile(
 )
 _OF_THE_NAME = re.compile(rf"(?:__nv_name_map|{_PRELUDE})\(")
 _OF_PTXAS = re.compile(r"ptxas (?:.*?line (\d+); )?(?:error|fatal) *: (?!Ptx assembly abort)(.*)")
-_OF_HOST_CODE = re.compile(r'identifier "cuda[A-Z]\w+" is undefined|source file "iostream"')
+_PLACE = re.compile(r"^(.+?)\((\d+)\): |at line (\d+) of (.+)$", re.M)
 _MOST_ERRORS = 20
+
+
+class Translation(NamedTuple):
+    output: binding.NvrtcOutput
+    needs_linking: bool
+    failed_kernels: tuple[str, ...] = ()  # If none was named: those whose signatures have errors.
 
 
 def reference_architecture() -> int:
@@ -33,9 +44,11 @@ def _directive(option: str) -> str:
     return f"#undef {match[1]}" if match else ""
 
 
-def _attempt(source: Source, options: list[str], names: list[str]) -> binding.NvrtcOutput:
+def _attempt(source: Source, options: list[str], names: list[str], stand_ins: str = "") -> binding.NvrtcOutput:
     lines = [
         kernel_parameters.PROBE,
+        "#define CUDART_VERSION {}{:02}0".format(*binding.version()),
+        stand_ins,
         f'#line 1 "{_DEFINES}"',
         *(f"#define {name} {' '.join(body.splitlines())}" for name, body in source.defines),
         # As options they would come before any header, so they are moved behind the probe.
@@ -51,22 +64,57 @@ def _attempt(source: Source, options: list[str], names: list[str]) -> binding.Nv
     return binding.run(source.text + "\n", FOLDER + source.file, headers, flags, names)
 
 
-def translate(
-    source: Source, target: str, names: list[str], *options: str
-) -> tuple[binding.NvrtcOutput, bool]:
-    """Compiles for `sm_XX` or `compute_XX`, and says whether the result needs linking."""
+@functools.cache
+def _compiles(header: str) -> bool:
+    source = Source(f"#include <{header}>", "")
+    return _attempt(source, [f"-arch=compute_{reference_architecture()}"], []).ok
+
+
+def translate(source: Source, target: str, names: list[str], *options: str) -> Translation:
+    """Compiles for `sm_XX` or `compute_XX`: all of the source, or else its device code."""
     flags = [*options, "-Xptxas=-v"]
-    output = _attempt(source, [f"-arch={target}", *flags], names)
+    if (whole := _attempt(source, [f"-arch={target}", *flags], names)).ok:
+        return Translation(whole, False)
+    code = DeviceCode(source, _compiles)
+    causes: list[str] = []
+    while True:
+        output, linking, _ = _in_any_mode(code.source(), target, flags, names, code.stand_ins())
+        if output.ok:
+            break
+        errors = [(error, _place_of(source, error)) for error in _errors_in(output.log)]
+        # Later errors may only be the consequences of what is left out now.
+        causes = causes or [error for error, at in errors if at and code.is_needed(at)]
+        # A failed assertion is meant to stop the compiler.
+        if not code.leave_out(at for e, at in errors if at and "static assertion failed" not in e):
+            raise _explain(source, target, output, causes, code.headers_left_out)
+    if linking and names:
+        _check_definitions(source, output, causes)
+    given = (_directive(option).split()[1:2] for option in source.options)
+    code.check_macros({*dict(source.defines), *(name for found in given for name in found)})
+    return Translation(output, linking, tuple(code.failed_kernels))
+
+
+def _in_any_mode(
+    source: Source, target: str, flags: list[str], names: list[str], stand_ins: str
+) -> Translation:
+    output = _attempt(source, [f"-arch={target}", *flags], names, stand_ins)
     if linking := not output.ok and bool(_WANTS_LINKING.search(output.log)):
-        flags.append("-rdc=true")
-        output = _attempt(source, [f"-arch={target}", *flags], names)
+        flags = [*flags, "-rdc=true"]
+        output = _attempt(source, [f"-arch={target}", *flags], names, stand_ins)
     if not output.ok and int(target.partition("_")[2]) >= 90 and ".target" in output.log:
         # wgmma and its like exist only in the target for exactly one architecture.
-        exact = _attempt(source, [f"-arch={target}a", *flags], names)
+        exact = _attempt(source, [f"-arch={target}a", *flags], names, stand_ins)
         output = exact if exact.ok else output
-    if not output.ok:
-        raise _explain(source, target, output)
-    return output, linking
+    return Translation(output, linking)
+
+
+def _check_definitions(source: Source, output: binding.NvrtcOutput, causes: list[str]) -> None:
+    """In code that is yet to be linked, ptxas accepts the call of a function without a body."""
+    module = Module(output.ptx, source.files)
+    for name in module.reach(output.lowered[0]):
+        if name.startswith("_Z") and name in module.functions and not module.functions[name].body:
+            missing = f"{source.file}: error: the kernel calls {demangled(name)[0]!r}, which"
+            raise CompileError("\n".join([f"{missing} has no body that compiles", *causes]))
 
 
 def check_architecture(architecture: int) -> None:
@@ -82,15 +130,15 @@ def check_architecture(architecture: int) -> None:
 def plain_kernels(source: Source, architecture: int) -> list[str]:
     """The kernels in `source` that are not templates. Its `name` is ignored."""
     target = f"compute_{architecture}"
-    functions = Module(translate(source, target, [])[0].ptx, source.files).functions
+    output, _, failed = translate(replace(source, name=""), target, [])
+    functions = Module(output.ptx, source.files).functions
     own = sorted((f.place, name) for name, f in functions.items() if f.kernel and f.place)
-    return list({name: 0 for name, template in (demangled(n) for _, n in own) if not template})
+    compiled = (name for name, template in (demangled(n) for _, n in own) if not template)
+    return list(dict.fromkeys([*compiled, *failed]))
 
 
 def no_such_kernel(source: Source, target: str, detail: str = "") -> CompileError:
-    code = without_comments("\n".join(source.files.values()))
-    pattern = r"template\s*<[^;{}]*?__global__[^;{}]*?(?<!\w)(?!__)(\w+)\s*\("
-    templates = [f"{name}<...>" for name in dict.fromkeys(re.findall(pattern, code))]
+    templates = [f"{template.name}<...>" for template in kernel_templates.templates(source)]
     plain = plain_kernels(source, int(target.partition("_")[2]))
     if source.name in plain:
         return CompileError(
@@ -103,32 +151,68 @@ def no_such_kernel(source: Source, target: str, detail: str = "") -> CompileErro
     )
 
 
-def _explain(source: Source, target: str, output: binding.NvrtcOutput) -> CompileError:
-    if assembler := _OF_PTXAS.findall(output.log):
-        return _explain_ptxas(source, target, Module(output.ptx, source.files), assembler)
-    log = re.sub(r" at line \d+ of __nv_name_map", "", output.log.replace(FOLDER, ""))
+def _errors_in(log: str) -> list[str]:
+    log = re.sub(r" at line \d+ of __nv_name_map", "", log.replace(FOLDER, ""))
     for folder in binding.include_folders():
         log = log.replace(f"{folder}/", "")
     blocks = [block.rstrip() for block in re.split(r"\n(?=\S)", log.strip())]
-    blocks = [b for b in blocks if not re.match(r"\d+ (\w+ )?errors? det|Compilation|nvrtc: w", b)]
-    if not (errors := [block for block in blocks if not _OF_THE_NAME.match(block)]):
+    summary = r"\d+ (\w+ )?errors? det|Compilation|nvrtc: w|Error limit"
+    return [block for block in blocks if not re.match(summary, block)]
+
+
+def _place_of(source: Source, error: str) -> SourceLine | None:
+    """Its first line in the user's files, which for a template may be where it is used."""
+    places = (SourceLine(m[1] or m[4], int(m[2] or m[3])) for m in _PLACE.finditer(error))
+    return next((place for place in places if place.file in source.files), None)
+
+
+def _explain(
+    source: Source,
+    target: str,
+    output: binding.NvrtcOutput,
+    causes: list[str],
+    left_out: list[str],
+) -> CompileError:
+    assembler = _OF_PTXAS.findall(output.log)
+    if assembler and not (causes and "Unresolved extern" in output.log):
+        return _explain_ptxas(source, target, Module(output.ptx, source.files), assembler)
+    blocks = [] if assembler else _errors_in(output.log)
+    last_errors = [block for block in blocks if not _OF_THE_NAME.match(block)]
+    if not last_errors and not assembler:
         detail = blocks[0].partition("error: ")[2].partition("\n")[0] if blocks else ""
         plain = "<" not in source.name or "__moorage" in detail
         return no_such_kernel(source, target, "" if plain else detail)
+    by_line = {error.partition(": ")[0]: error for error in reversed([*causes, *last_errors])}
+    errors = list(by_line.values())[::-1]
     message = "\n".join(errors[:_MOST_ERRORS])
     file = re.escape(source.file)
     first = re.search(rf"^{file}\((\d+)\): |at line (\d+) of {file}$", message, re.M)
-    if "cannot open source file" in message:
-        message += (
-            "\nA kernel can include CUDA's headers, <cuda/std/...> in place of the C++ library, "
-            "and its own headers: in quotes from a file, or given in `headers`."
-            if binding.include_folders()
-            else "\nCUDA's headers were not found. Install them with: pip install 'moorage[scan]'"
-        )
-    if _OF_HOST_CODE.search(message):
-        message += "\nOnly device code is compiled. Put the host's under #ifndef __CUDACC_RTC__."
+    message += _advice(message, left_out)
     last = source.text.rstrip().count("\n") + 1
     return CompileError(message, min(int(first[1] or first[2]), last) if first else 0)
+
+
+def _advice(errors: str, left_out: list[str]) -> str:
+    if missing := re.search(r'(?:cannot|could not) open source file "(.*?)"', errors):
+        if not binding.include_folders():
+            return "\nCUDA's headers were not found. Install them with: pip install 'moorage[scan]'"
+        return (
+            f"\n{missing[1]} was not found, and the kernel may depend on it: {INCLUDE_HINT}. "
+            "If only the host needs it, include it under #ifndef __CUDACC_RTC__."
+        )
+    advice = ""
+    if libraries := [header for header in left_out if not host_headers.is_standard(header)]:
+        advice += (
+            f"\nThese headers were not found, or are only for the host: {', '.join(libraries)}. "
+            f"If the kernel needs one, {INCLUDE_HINT}."
+        )
+    standard = [header for header in left_out if host_headers.is_standard(header)]
+    if standard and "std::" in errors:
+        advice += (
+            f"\nA kernel cannot use the host's {', '.join(f'<{header}>' for header in standard)}. "
+            "Much of the C++ library is in <cuda/std/...>."
+        )
+    return advice
 
 
 def _explain_ptxas(

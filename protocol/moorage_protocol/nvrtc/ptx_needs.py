@@ -9,7 +9,8 @@ from moorage_protocol.capabilities.kernel_requirements import RequiredCapabiliti
 from moorage_protocol.nvrtc.compile import line_of
 from moorage_protocol.nvrtc.ptx import Module, SourceLine
 from moorage_protocol.nvrtc.results import Cause, Parameter, Scan
-from moorage_protocol.nvrtc.source import Source, without_comments
+from moorage_protocol.nvrtc.source import Source
+from moorage_protocol.nvrtc.tokens import without_comments
 
 _BY_OPCODE = {
     "f16": re.compile(r".*\.f16(x2)?\b"),

@@ -3,15 +3,18 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
 from moorage_protocol.errors import InvalidValue
+from moorage_protocol.nvrtc import host_headers
+from moorage_protocol.nvrtc.tokens import without_comments
 from moorage_protocol.record import Pairs, Record
 
-_PROSE = re.compile(r"""//(?:\\\n|[^\n])*|/\*.*?\*/|("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\])')""", re.S)
-_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"\n]+)"', re.M)
+_INCLUDE = re.compile(
+    r"""(?:^[ \t]*\#[ \t]*include|\b__has_include[ \t]*\()[ \t]*("[^"\n]+"|<[^>\n]+>)""", re.M
+)
 _PATH = re.compile(r"[^\n;{}#]*\.(?:cu|cuh|cpp|cc|c|h|hpp|ptx)|[\w.~-]*(?:/[\w.-]+)+", re.I)
 _MACRO = re.compile(r"[A-Za-z_]\w*(?:\([\w\s,.]*\))?")
 _OPTION = re.compile(
@@ -22,6 +25,8 @@ _OPTION = re.compile(
     | (?:Xptxas|ptxas-options)=(?:-O[0-3]|-dlcm=\w+) )""",
     re.X,
 )
+
+Folders = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 class Source(Record, frozen=True):
@@ -43,12 +48,14 @@ class Source(Record, frozen=True):
         headers: Mapping[str, str] | None = None,
         defines: Mapping[str, object] | None = None,
         options: Iterable[str] = (),
+        include_dirs: Folders = (),
     ) -> Self:
-        """Checks CUDA C++ text, or reads a path together with what it includes in quotes."""
+        """Checks CUDA C++ text, or reads a path, together with the headers that it includes."""
+        folders = _folders(include_dirs)
         included = {_text("a header's name", k): _text(k, v) for k, v in (headers or {}).items()}
         if isinstance(code, os.PathLike):
             path = Path(code)
-            file, text = path.name, _gather(path.parent, path.name, included)
+            file, text = path.name, _Gatherer(path.parent, folders, included).text(_read(path), path.parent.resolve())
         else:
             file, text = "kernel.cu", _text("the kernel's source", code)
             if _PATH.fullmatch(text.strip()):
@@ -56,6 +63,8 @@ class Source(Record, frozen=True):
                     f"the kernel's source {text!r} is a file's name, not CUDA C++. "
                     f"To read that file, pass pathlib.Path({text!r})."
                 )
+            if folders:
+                text = _Gatherer(folders[0], folders, included).text(text, None)
         if re.search(r"[\n;{}#\"]|^\s*&", _text("the kernel's name", name)):
             raise InvalidValue(f"{name!r} is not a kernel's name. Write it as in 'gemm<float, 4>'.")
         macros = sorted(_define(*item) for item in (defines or {}).items())
@@ -66,11 +75,6 @@ class Source(Record, frozen=True):
     def files(self) -> dict[str, str]:
         """The text of the main file and of each header."""
         return {**dict(self.headers), self.file: self.text}
-
-
-def without_comments(text: str) -> str:
-    """Blanks the comments, so that everything else keeps its place."""
-    return _PROSE.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
 
 
 def _text(what: str, value: object) -> str:
@@ -99,7 +103,7 @@ def _option(option: str) -> str:
     if re.match(r"--?(arch|gpu-|gencode|code)", option):
         way_out = "Moorage chooses the architecture, for each worker. Leave it out."
     elif re.match(r"--?(I|include|pre-include)", option):
-        way_out = "a worker does not have your files. Include them in quotes, or pass `headers`."
+        way_out = "pass the folders as `include_dirs`, so that their headers reach the worker."
     else:
         way_out = (
             "choose from --use_fast_math, --ftz=, --prec-sqrt=, --prec-div=, --fmad=, --std=, "
@@ -120,16 +124,51 @@ def _read(path: Path) -> str:
     return text
 
 
-def _gather(root: Path, file: str, headers: dict[str, str]) -> str:
-    """Reads `file`, and adds to `headers` what it includes. The compiler reports missing ones."""
-    text = _read(root / file)
-    for match in reversed(list(_INCLUDE.finditer(without_comments(text)))):
-        written = match[1].replace("\\", "/")
-        names = (os.path.normpath(Path(folder, written)) for folder in (Path(file).parent, ""))
-        if name := next((n for n in names if n in headers or os.path.isfile(root / n)), None):
-            # NVRTC knows a header by its spelling alone, so each file must have exactly one.
-            text = text[: match.start(1)] + name + text[match.end(1) :]
-            if name not in headers:
-                headers[name] = ""  # Headers may include each other.
-                headers[name] = _gather(root, name, headers)
-    return text
+def _folders(given: Folders) -> list[Path]:
+    folders = [given] if isinstance(given, str | os.PathLike) else list(given)
+    for folder in folders:
+        if not isinstance(folder, str | os.PathLike) or not os.path.isdir(os.path.expanduser(folder)):
+            raise InvalidValue(f"the include folder {str(folder)!r} is not a folder. Check the path.")
+    return [Path(folder).expanduser() for folder in folders]
+
+
+class _Gatherer:
+    """Adds to `headers` what a text includes, by its path from `root`.
+
+    The compiler reports the missing ones, as only it knows which #if holds.
+    """
+
+    def __init__(self, root: Path, folders: Sequence[Path], headers: dict[str, str]) -> None:
+        self._root, self._headers = root.resolve(), headers
+        self._folders = [folder.resolve() for folder in folders]
+
+    def text(self, text: str, folder: Path | None) -> str:
+        for match in reversed(list(_INCLUDE.finditer(without_comments(text)))):
+            written = match[1][1:-1].replace("\\", "/")
+            if name := self._find(written, folder, quoted=match[1][0] == '"'):
+                # NVRTC knows a header by its spelling alone, so each file must have exactly one.
+                text = f'{text[: match.start(1)]}"{name}"{text[match.end(1) :]}'
+                if name not in self._headers:
+                    self._headers[name] = ""  # Headers may include each other.
+                    path = self._root / name
+                    self._headers[name] = self.text(_read(path), path.parent)
+        return text
+
+    def _find(self, written: str, folder: Path | None, quoted: bool) -> str | None:
+        near = [folder, self._root] if quoted and folder else []
+        if not near and written in self._headers:
+            return None
+        for base in (*near, *self._folders):
+            name = os.path.relpath(base / written, self._root)
+            if name in self._headers and base in near:
+                return name
+            if os.path.isfile(base / written) and not _is_replaced(base, written):
+                return name
+        return None
+
+
+def _is_replaced(folder: Path, header: str) -> bool:
+    """Whether it is the system's or a CUDA toolkit's copy of what NVRTC has its own of."""
+    if os.path.isfile(folder / "cuda_runtime_api.h") and host_headers.is_the_compilers(header):
+        return True
+    return os.path.isfile(folder / "stdio.h") and host_headers.is_standard(header)

@@ -1,5 +1,10 @@
 """Stand-ins for the host's headers, which NVRTC lacks and kernels include by habit."""
 
+import re
+from collections.abc import Collection, Iterator
+
+from moorage_protocol.nvrtc import host_headers
+
 _INTEGERS = [
     *(f"{u}int{bits}_t" for u in ("", "u") for bits in (8, 16, 32, 64, "ptr", "max")),
     *("size_t", "ptrdiff_t"),
@@ -67,3 +72,66 @@ _BODIES = {
     "stdbool": "",
 }
 HOST_HEADERS = {name: body for c, body in _BODIES.items() for name in (f"{c}.h", f"c{c}")}
+
+# Each is given only to code that has such a word, as most take long to compile.
+_HEADERS_BY_WORD = {
+    "math.h": "|".join([*_CONSTANTS, "std"]),
+    "float.h": "|".join(_FLOAT_LIMITS),
+    "limits.h": r"(U?(INT|LONG|LLONG|SHRT|CHAR)|SCHAR)_M(AX|IN)|CHAR_BIT",
+    "stdint.h": r"u?int(\d+|ptr|max)_t|U?INT\d+_(M(AX|IN)|C)|SIZE_MAX",
+    "stddef.h": "size_t|ptrdiff_t",
+    "library_types.h": r"cudaDataType(_t)?",
+}
+_HEADERS_OF_LIBRARIES = {
+    "cuda_fp16.h": r"(__)?half2?|__\w*(2half|half2)\w*",
+    "cuda_bf16.h": r"(__)?nv_bfloat162?|__\w*bfloat16\w*",
+    "cuComplex.h": r"cu(Float|Double)?Complex",
+}
+_CUB_CLASSES = re.compile(
+    r"(Block|Warp)(Reduce|Scan|Load|Store|Exchange|MergeSort)"
+    r"|Block(RadixSort|Histogram|Discontinuity|AdjacentDifference|Shuffle)"
+)
+_IN_LIBCUDACXX = {
+    "limits": "numeric_limits",
+    "type_traits": (
+        r"is_(same|integral|floating_point|arithmetic|signed|unsigned|pointer|const|void|enum"
+        r"|convertible|base_of|trivially_copyable)(_v)?|(true|false)_type|(integral|bool)_constant"
+        r"|(enable_if|conditional|decay|common_type|make_(un)?signed|underlying_type"
+        r"|remove_(cv|const|pointer|reference))(_t)?|void_t"
+    ),
+    "utility": "forward|move|declval|pair|make_pair|(make_)?(index|integer)_sequence",
+    "array": "array",
+}
+_TYPES = {"uint": "unsigned int", "ushort": "unsigned short", "ulong": "unsigned long"}
+_EXTREMES = """namespace std {
+template <class T> constexpr const T& min(const T& a, const T& b) { return b < a ? b : a; }
+template <class T> constexpr const T& max(const T& a, const T& b) { return a < b ? b : a; }
+}"""
+
+
+def stand_ins(words: set[str], declared: Collection[str], left_out: Collection[str]) -> str:
+    """What nvcc declares unasked, or the headers `left_out` would, of the `words` of some code."""
+    return "\n".join(_stand_ins(words, declared, left_out))
+
+
+def _stand_ins(words: set[str], declared: Collection[str], left_out: Collection[str]) -> Iterator[str]:
+    free = sorted(words.difference(declared))
+    yield "namespace std {}"
+    with_library = not all(map(host_headers.is_standard, left_out))
+    for header, pattern in (_HEADERS_BY_WORD | (_HEADERS_OF_LIBRARIES if with_library else {})).items():
+        if any(re.fullmatch(pattern, word) for word in free):
+            yield f"#include <{header}>"
+    if with_library:
+        yield "#define CUDA_VERSION CUDART_VERSION"
+    if "cub/cub.cuh" in left_out:
+        for word in filter(_CUB_CLASSES.fullmatch, sorted(words)):
+            file = re.sub("(?<=.)(?=[A-Z])", "_", word).lower()
+            yield f"#include <cub/{file.partition('_')[0]}/{file}.cuh>"
+    yield from (f"typedef {_TYPES[word]} {word};" for word in free if word in _TYPES)
+    if "std" in words:
+        for header, pattern in _IN_LIBCUDACXX.items():
+            for word in (word for word in free if re.fullmatch(pattern, word)):
+                yield f"#include <cuda/std/{header}>"
+                yield f"namespace std {{ using ::cuda::std::{word}; }}"
+        if words & {"min", "max"}:
+            yield _EXTREMES

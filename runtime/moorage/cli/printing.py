@@ -37,6 +37,19 @@ def print_table(items: display.Table[Any], limit: int | None = None) -> None:
 
 
 @contextlib.contextmanager
+def status_line() -> Iterator[Callable[[str], None]]:
+    """Gives a function to say what is being done. Only a terminal shows it, with the time spent."""
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    hidden = not sys.stderr.isatty()
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=hidden) as line:
+        task = line.add_task("")
+        yield lambda text: line.update(task, description=plain(text), refresh=True)
+
+
+@contextlib.contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
     """Gives a function to tell how much is done, and of how much."""
     from rich.console import Console

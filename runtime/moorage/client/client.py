@@ -56,7 +56,7 @@ from moorage_protocol.model.views import (
     Status,
 )
 from moorage_protocol.model.work import Member, array_tag
-from moorage_protocol.nvrtc.source import Source
+from moorage_protocol.nvrtc.source import Folders, Source
 from moorage_protocol.wire import messages as m
 
 P = ParamSpec("P")
@@ -141,9 +141,10 @@ class Client(Executor):
         headers: Mapping[str, str] | None = None,
         defines: Mapping[str, object] | None = None,
         options: Iterable[str] = (),
+        include_dirs: Folders = (),
     ) -> Kernel:
         """A `__global__` function in CUDA C++ text, or in a `Path`. Its needs are scanned."""
-        read = Source.of(source, name, headers=headers, defines=defines, options=options)
+        read = Source.of(source, name, headers=headers, defines=defines, options=options, include_dirs=include_dirs)
         return Kernel(self._sender, self._compiler, read, specialize)
 
     def arrays(self, session: str | None = None, /, **arrays: Any) -> DeviceArrays:

@@ -11,13 +11,14 @@ from moorage.errors import Unreachable
 from moorage_protocol.capabilities import RequiredCapabilities
 from moorage_protocol.nvrtc.errors import NoCompiler
 from moorage_protocol.nvrtc.results import Scan
-from moorage_protocol.nvrtc.source import Source
+from moorage_protocol.nvrtc.source import Folders, Source
 
 
 class ScanOptions(TypedDict, total=False):
     headers: Mapping[str, str] | None
     defines: Mapping[str, object] | None
     options: Iterable[str]
+    include_dirs: Folders
 
 
 def scan_details(

@@ -58,6 +58,13 @@ def test_the_command_prints_each_need_with_its_line(tmp_path):
     assert "f64" in cli("scan", file, "-D", "SCALE=0.1").stdout
 
 
+def test_a_client_takes_a_whole_program_with_its_include_folders(fleet, tmp_path):
+    (tmp_path / "saxpy.cuh").write_text(SAXPY)
+    text = "#include <iostream>\n#include <saxpy.cuh>\nint main() { std::cout << 1; }"
+    kernel, x = fleet.kernel(text, "saxpy", include_dirs=[tmp_path]), np.zeros(32, np.float32)
+    assert kernel.explain(1, 32, 2, x, x, 32).satisfiable
+
+
 def test_a_client_without_nvrtc_has_a_worker_scan(fleet, tmp_path):
     (file := tmp_path / "sum.cu").write_text(WARP_SUM)
     done = cli("scan", file, "warp_sum", dir=fleet.dir, env=WITHOUT)

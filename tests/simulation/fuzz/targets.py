@@ -35,6 +35,11 @@ from moorage_protocol.host.daemon_config import CoordinatorConfig
 from moorage_protocol.model.keys import Key
 from moorage_protocol.model.ranges import Entry
 from moorage_protocol.model.work import Outcome, Ref, Work
+from moorage_protocol.nvrtc import kernel_templates
+from moorage_protocol.nvrtc.device_code import DeviceCode
+from moorage_protocol.nvrtc.errors import CompileError
+from moorage_protocol.nvrtc.ptx import SourceLine
+from moorage_protocol.nvrtc.source import Source
 from moorage_protocol.payloads import file_bundle, payload_store
 from moorage_protocol.wire import frames, safe_decode, transfer_messages
 from moorage_protocol.wire import messages as m
@@ -199,6 +204,29 @@ def prices(data, dir):
         assert read_prices(str(path)).of_hour(simulated_device("h100")) >= 0
 
 
+_CUDA = (
+    *"{}()[]<>;:,=*\"'\\\n#",
+    *("::", "/*", "*/", "//", 'R"(', "k", "M", "f()", "void k() {}", "__global__", "__device__"),
+    *("struct", "enum", "template", "operator", "namespace", 'extern "C"', "using", "try"),
+    *("\n#if CUDNN_A\n", "\n#if 0\n", "\n#else\n", "\n#endif\n", "\n#define M", "__align__"),
+    *("\n#include <cudnn.h>\n", '\n#include "kernel.cu"\n'),
+)
+
+
+def cuda_source(data, dir):
+    """Whatever is left out of a source, the rest keeps its place."""
+    choices = Choices(data)
+    text = " ".join(choices.pick(_CUDA) for _ in range(choices.below(40)))
+    source = Source(text, choices.pick(("k", "")))
+    kernel_templates.templates(source)
+    code = DeviceCode(source, lambda header: False)
+    while code.leave_out(SourceLine(source.file, line) for line in range(1, 9)):
+        assert [*map(len, code.source().text.split("\n"))] == [*map(len, text.split("\n"))]
+    code.stand_ins()
+    with contextlib.suppress(CompileError):
+        code.check_macros(())
+
+
 def payload(data, dir):
     with contextlib.suppress(PayloadError):
         assert sum(map(len, payload_store.split(data))) <= len(data)
@@ -243,4 +271,4 @@ def options(data, dir):
 
 
 _ALL = coordinator, connection, transfers, log, checkpoint, receipt, prices, payload, needs, options
-TARGETS = {f.__name__: f for f in _ALL}
+TARGETS = {f.__name__: f for f in (*_ALL, cuda_source)}

@@ -9,17 +9,17 @@ import msgspec
 import typer
 
 from moorage.cli.flags import UNSET, ClusterFlags, Json, Option
-from moorage.cli.printing import plain, print_json
+from moorage.cli.printing import plain, print_json, status_line
 from moorage.client.kernels.compiler import usual_target
-from moorage.client.scan import scan_details
+from moorage.client.scan import ScanOptions, scan_details
 from moorage.errors import Unreachable
 from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.errors import InvalidValue
 from moorage_protocol.format.units import show_bytes
 from moorage_protocol.kernel_jobs import for_target
-from moorage_protocol.nvrtc import binding
+from moorage_protocol.nvrtc import binding, kernel_templates
 from moorage_protocol.nvrtc.compile import check_architecture, plain_kernels
-from moorage_protocol.nvrtc.errors import NoCompiler
+from moorage_protocol.nvrtc.errors import CompileError, NoCompiler
 from moorage_protocol.nvrtc.results import Scan
 from moorage_protocol.nvrtc.source import Source
 
@@ -42,26 +42,41 @@ def _lines(name: str, found: Scan) -> Iterator[str]:
         yield "  it needs nothing but a GPU"
 
 
-def _kernels_in(source: Source, architecture: int) -> list[str]:
+def _kernels_in(source: Source, architecture: int) -> tuple[list[str], list[str]]:
+    """What can be scanned, and the templates of which the source spells out no instance."""
     try:
         check_architecture(architecture)
     except NoCompiler as error:
         raise NoCompiler(f"{error}\nOr name the kernels, and a worker scans them.") from None
-    if names := plain_kernels(for_target(source, usual_target(architecture)), architecture):
-        return names
-    raise InvalidValue(
-        f"{source.file} has no __global__ function, or only templates. "
-        "Name a template's instance, as in 'gemm<float>'."
-    )
+    names = plain_kernels(for_target(source, usual_target(architecture)), architecture)
+    templates = kernel_templates.templates(source)
+    names += [template.instance for template in templates if template.instance]
+    skipped = [template.name for template in templates if not template.instance]
+    if not names:
+        raise InvalidValue(
+            f"{source.file} has only templates: {_ask_for_instance(skipped)}"
+            if skipped
+            else f"{source.file} defines no __global__ function."
+        )
+    return names, skipped
+
+
+def _ask_for_instance(templates: list[str]) -> str:
+    return f"{', '.join(templates)}. Name an instance, as in '{templates[0]}<float>'."
 
 
 def scan(
     file: Annotated[Path, typer.Argument(help="CUDA C++ source.")],
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KERNEL]...", help="Default: all that are no templates."),
+        typer.Argument(metavar="[KERNEL]...", help="Default: all, and an instance of each template."),
     ] = None,
     define: Annotated[list[str] | None, Option("--define", "-D", metavar="NAME[=VALUE]")] = None,
+    undefine: Annotated[list[str] | None, Option("--undefine", "-U", metavar="NAME")] = None,
+    include: Annotated[
+        list[Path] | None,
+        Option("--include-dir", "-I", metavar="FOLDER", help="Where to look for headers."),
+    ] = None,
     architecture: Annotated[str | None, Option("--arch", metavar="sm_80")] = None,
     cluster: ClusterFlags = UNSET,
     json: Json = False,
@@ -71,20 +86,33 @@ def scan(
     defines = {item.partition("=")[0]: (*item.split("=", 1), "1")[1] for item in define or ()}
     major, minor = Needs(compute_capability=architecture).compute_capability
     target = 10 * major + minor or None
-    names = names or _kernels_in(Source.of(file, "", defines=defines), target or 90)
+    options = [f"-U{name}" for name in undefine or ()]
+    how = ScanOptions(defines=defines, options=options, include_dirs=include or ())
+    found: dict[str, Scan] = {}
+    failed: dict[str, list[str]] = {}  # The kernels, by their error.
     with contextlib.ExitStack() as stack:
+        say = stack.enter_context(status_line())
+        say(f"reading {file.name}")
+        names, skipped = (names, []) if names else _kernels_in(Source.of(file, "", **how), target or 90)
         client = None
         if (target or 90) not in binding.architectures():
             with contextlib.suppress(Unreachable):  # Scanning then says what to install.
                 client = stack.enter_context(cluster.client())
-        found = {
-            name: scan_details(file, name, architecture=target, client=client, defines=defines)
-            for name in names
-        }
-    if json:
+        for number, name in enumerate(names, 1):
+            say(f"compiling {name} ({number} of {len(names)})")
+            try:
+                found[name] = scan_details(file, name, architecture=target, client=client, **how)
+            except CompileError as error:
+                failed.setdefault(str(error), []).append(name)
+    if found and json:
         print_json({name: _whole(each) for name, each in found.items()})
-    else:
+    elif found:
         print(plain("\n".join(line for item in found.items() for line in _lines(*item))))
+    if skipped:
+        typer.echo(plain(f"Templates that were not scanned: {_ask_for_instance(skipped)}"), err=True)
+    if failed:
+        errors = (f"cannot scan {', '.join(kernels)}:\n{error}" for error, kernels in failed.items())
+        raise CompileError("\n".join(errors))
 
 
 def _whole(found: Scan) -> object:

@@ -20,14 +20,13 @@ def failure(text, name="k", **how):
     [
         ("__global__ void k() {\n oops;\n}", "k", 2, '"oops" is undefined'),
         ("\r\n\r\n__global__ void k() {\r\n oops;\r\n}", "k", 4, '"oops" is undefined'),
-        ("#include <cuda_fp16.h>\n#define A \\\n oops\nint a = A;", "k", 4, '"oops" is undefined'),
+        ("#include <cuda_fp16.h>\n#define A \\\n oops\n__global__ void k() { A; }", "k", 4, '"oops" is undefined'),
         ("\n__global__ void k() {\n int a;\n", "k", 2, 'expected a "}"'),
         ("\n#error unfinished\n", "k", 2, "unfinished"),
-        ("\n#include <vector>\n", "k", 2, "<cuda/std/...>"),
+        ("\n#include <absent.h>\n", "k", 2, "-I"),
         ("template <class T> __global__ void k(T x) {\n x.f();\n}", "k<int>", 2, "T=int"),
         ('__global__ void k() {\n\n asm volatile("frob;");\n}', "k", 3, "frob"),
         ("__device__ int f();\n__global__ void k(int* x) {\n *x = f();\n}", "k", 3, "'f'"),
-        (EMPTY + "\nint main() { cudaDeviceSynchronize(); }", "k", 2, "#ifndef __CUDACC_RTC__"),
         (
             "\n__global__ void k(int* x) { __shared__ int s[12289]; s[*x] = 1; *x = s[1]; }",
             "k",
@@ -43,7 +42,7 @@ def test_an_error_has_the_users_line(text, name, line, said):
 
 
 def test_an_error_in_a_header_names_the_header():
-    error = failure('#include "a.h"\n' + EMPTY, headers={"a.h": "\n\nint a = oops;"})
+    error = failure('#include "a.h"', headers={"a.h": "\n\n__global__ void k() { oops; }"})
     assert (error.line, str(error).startswith("a.h(3): error")) == (0, True)
     copy = '\n__global__ void k() { asm volatile("frob;"); }'
     assert str(failure('#include "a.h"', headers={"a.h": copy})).startswith("a.h(2): error")

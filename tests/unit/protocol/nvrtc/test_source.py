@@ -41,7 +41,7 @@ def test_a_file_brings_what_it_includes(tmp_path):
         (TEXT, "k; int a", {}, "not a kernel's name"),
         (TEXT, "k", {"defines": {"A B": 1}}, "not a macro's name"),
         (TEXT, "k", {"options": ["-arch=sm_80"]}, "Moorage chooses the architecture"),
-        (TEXT, "k", {"options": ["-Iinclude"]}, "pass `headers`"),
+        (TEXT, "k", {"options": ["-Iinclude"]}, "as `include_dirs`"),
         (TEXT, "k", {"options": ["-G"]}, "choose from"),
     ],
 )

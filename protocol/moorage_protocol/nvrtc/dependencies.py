@@ -1,0 +1,157 @@
+"""Which of a source's declarations a kernel may depend on, judged by the names that they use."""
+
+import bisect
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+
+from moorage_protocol.nvrtc import tokens
+from moorage_protocol.nvrtc.outline import Declaration, outline
+from moorage_protocol.nvrtc.tokens import Group, Macro, words_of
+from moorage_protocol.record import Pairs
+
+Span = tuple[str, int, int]  # A file, and offsets in it.
+
+_ON_DEVICE = {"__global__", "__device__", "__constant__", "__shared__", "__managed__"}
+
+
+class Dependencies:
+    """It errs towards more: two things that share a name count as one."""
+
+    def __init__(self, files: Pairs, defines: Pairs) -> None:
+        self.texts = {file: tokens.read(text) for file, text in files}
+        self.macros: dict[str, Macro] = {}
+        given = tokens.read("".join(f"#define {name} {body}\n" for name, body in defines))
+        for text in (given, *self.texts.values()):
+            for name, parts, _, _ in text.directives:
+                if name == "define" and parts:
+                    self.macros.setdefault(parts[0], Macro()).add(parts[1:])
+        for macro in self.macros.values():
+            for inner in (self.macros[w] for w in self.expanded(macro.words) if w in self.macros):
+                macro.declares |= inner.declares
+                macro.names |= inner.names if inner.declares else frozenset()
+        found = [d for f, text in self.texts.items() for d in outline(f, text.tokens, self.macros)]
+        # What is included in the middle of a declaration is a part of that one.
+        inside = (self._included(d.file, d.start, d.end) for d in found if d.kind != "unsplit")
+        fragments = {file for files in inside for file in files}
+        self.declarations = [d for d in found if d.file not in fragments]
+        self.named: dict[str, list[Declaration]] = defaultdict(list)
+        for declaration in self.declarations:
+            for name in declaration.names:
+                self.named[name].append(declaration)
+        groups = (group for text in self.texts.values() for group in text.groups)
+        self.tested = {macro for group in groups for macro in group.tested}
+        self._words = functools.cache(self._words_in)
+
+    def expanded(self, words: Iterable[str]) -> set[str]:
+        """With the words of the macros among them."""
+        found, queue = set(), list(words)
+        for word in queue:
+            if word not in found:
+                found.add(word)
+                queue += self.macros[word].words if word in self.macros else ()
+        return found
+
+    def is_kernel(self, declaration: Declaration) -> bool:
+        return "__global__" in self.expanded(declaration.specifiers)
+
+    def is_on_device(self, declaration: Declaration) -> bool:
+        return bool(_ON_DEVICE & self.expanded(declaration.specifiers))
+
+    def is_for_host(self, declaration: Declaration) -> bool:
+        """Whether nvcc would let no kernel use it."""
+        words = self.expanded(declaration.specifiers)
+        # A missing header may define such a word as __device__.
+        unknown = (w for w in words if w not in self.macros and w not in self.named)
+        return (
+            declaration.kind in ("function", "variable")
+            and not words & {*_ON_DEVICE, "constexpr", "consteval", "virtual"}
+            and not any(word.isupper() and len(word) > 1 for word in unknown)
+        )
+
+    def reach(
+        self, roots: Iterable[Declaration], words: Iterable[str], without: Collection[Span]
+    ) -> tuple[set[Declaration], set[str]]:
+        """The declarations and words that `roots` and `words` lead to, outside `without`."""
+        reached: set[Declaration] = set()
+        seen: set[str] = set()
+        queue: list[Declaration | str] = [*roots, *words]
+        for item in queue:
+            if isinstance(item, str) and item not in seen:
+                seen.add(item)
+                queue += self.named.get(item, ())
+                queue += self.macros[item].words if item in self.macros else ()
+            elif isinstance(item, Declaration) and item not in reached:
+                reached.add(item)
+                for span in remaining(item, without):
+                    queue += self._words(*span) - seen
+        return reached, seen
+
+    def undecided(self, spans: Collection[Span], words: set[str]) -> Iterator[tuple[str, Span]]:
+        """The macros that select among that code or those words' definitions, each with its #if.
+
+        Only those that the source leaves for something else to define.
+        """
+        used = {file for file, _, _ in spans}
+        used |= {file for file, text in self.texts.items() if words & self._defined(file, 0, None)}
+        waiting = [(file, group) for file, text in self.texts.items() for group in text.groups]
+        defaults = {m for f, g in waiting for m in g.tested & self._defined(f, g.start, g.end)}
+        while selecting := [(f, g) for f, g in waiting if self._selects(f, g, spans, words, used)]:
+            for file, group in selecting:
+                waiting.remove((file, group))
+                tested = self.expanded(group.tested)
+                words = words | tested
+                for name in sorted(tested):
+                    if name not in self.macros or name in defaults:
+                        yield name, (file, group.start, group.end)
+
+    def _selects(
+        self, file: str, group: Group, spans: Collection[Span], words: set[str], used: set[str]
+    ) -> bool:
+        return (
+            any(f == file and start < group.end and group.start < end for f, start, end in spans)
+            or bool(words & self._defined(file, group.start, group.end))
+            or bool(used & self._included(file, group.start, group.end))
+        )
+
+    def _defined(self, file: str, start: int, end: int | None) -> set[str]:
+        inside = (d for d in self.texts[file].directives if start <= d.start < (end or d.end))
+        return {d.parts[0] for d in inside if d.name in ("define", "undef") and d.parts}
+
+    def _included(self, file: str, start: int, end: int) -> set[str]:
+        found: set[str] = set()
+        queue = [i.header for i in self.texts[file].includes if start <= i.start < end]
+        for header in queue:
+            if header in self.texts and header not in found:
+                found.add(header)
+                queue += [include.header for include in self.texts[header].includes]
+        return found
+
+    def _words_in(self, file: str, start: int, end: int) -> frozenset[str]:
+        own = self.texts[file].tokens
+        first, last = (bisect.bisect_left(own, at, key=lambda t: t.start) for at in (start, end))
+        texts = [token.text for token in own[first:last]]
+        texts += [t.text for f in self._included(file, start, end) for t in self.texts[f].tokens]
+        pairs = zip(["", *texts], texts, strict=False)
+        free = (text for before, text in pairs if before not in (".", "->") or text in self.macros)
+        return frozenset(words_of(free))
+
+
+def remaining(declaration: Declaration, without: Collection[Span]) -> Iterator[Span]:
+    """Its text, less the functions and bodies that are in `without`."""
+    file, at = declaration.file, declaration.start
+    for part in (*declaration.members, declaration):
+        for start in (part.start, part.body):
+            if (file, start, part.end) in without:
+                if start > at:
+                    yield file, at, start
+                at = part.end
+                break
+    if at < declaration.end:
+        yield file, at, declaration.end
+
+
+@functools.lru_cache(maxsize=8)
+def dependencies_of(files: Pairs, defines: Pairs) -> Dependencies:
+    return Dependencies(files, defines)

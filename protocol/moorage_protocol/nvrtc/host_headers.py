@@ -1,0 +1,71 @@
+"""The headers that CUDA files include for the host's sake, and that a kernel can go without.
+
+Any other header may change what a kernel means, with a macro or an overload, so it must be found.
+"""
+
+import re
+
+# Of C, C++, POSIX and Windows.
+_STANDARD = re.compile(
+    r"""c?(?: assert|complex|ctype|errno|fenv|float|inttypes|iso646|limits|locale|math|setjmp|signal
+    |stdalign|stdarg|stdbool|stddef|stdint|stdio|stdlib|string|time|uchar|wchar|wctype )(?:\.h)?
+    | algorithm|any|array|atomic|barrier|bit|bitset|charconv|chrono|codecvt|compare|concepts
+    |condition_variable|deque|exception|execution|filesystem|format|forward_list|[fios]+stream
+    |functional|future|initializer_list|iomanip|ios|iosfwd|iterator|latch|list|map
+    |memory|(?:shared_)?mutex|new|numbers|numeric|optional|queue|random|ranges|ratio|regex|set
+    |source_location|span|stack|stdexcept|streambuf|string_view|system_error|thread|tuple
+    |type_traits|typeindex|typeinfo|unordered_(?:map|set)|utility|valarray|variant|vector
+    | (?: (?:sys|arpa|netinet|linux|bits)/[\w+]+|conio|direct|dirent|dlfcn|err|execinfo|fcntl
+    |getopt|glob|io|libgen|malloc|memory|netdb|omp|poll|process|pthread|sched|semaphore|strings
+    |termios|unistd|[wW]indows|winsock2|\w*intrin )\.h""",
+    re.X,
+)
+# In quotes, these are more likely a project's own.
+_COMMON_NAMES = re.compile(r"(complex|direct|err|io|memory|process|signal|strings)\.h")
+# Each library's headers, and how the names of its macros begin.
+_LIBRARIES = {
+    r"(torch|ATen|c10|THC?)/.*": "TORCH_|AT_|C10_|THC?_",
+    r"(pybind11|nanobind|numpy)/.*|Python\.h": "N?PY_|PYBIND|NB_",
+    r"(thrust|cub)/.*": "THRUST_|CUB_",
+    r"cublas(Lt|Xt|_v2|_api)?\.h": "CUBLAS",
+    r"cufft(Xt|w)?\.h": "CUFFT",
+    r"cusparse(Lt|_v2)?\.h": "CUSPARSE",
+    r"cusolver(Dn|Sp|Rf|Mg|_common)\.h": "CUSOLVER",
+    r"curand(_kernel)?\.h": "CURAND",
+    r"cudnn(_frontend)?\.h": "CUDNN",
+    r"(nccl|nvml|nvrtc|nvjpeg|npp\w?|cupti|cufile)\.h": "NCCL|NVML|NVRTC|NVJPEG|NPP|CUPTI|CUFILE",
+    r"nvtx3/.*|nvToolsExt\w*\.h": "NVTX",
+    r"cuda(_profiler_api|_runtime_api|_e?gl_interop|_occupancy|Profiler|Typedefs|GL)?\.h": "CU_",
+    r"(device|math)_functions\.h": "CU_",
+    r"helper_(cuda|cuda_drvapi|functions|gl|image|string|timer)\.h": "HELPER_|COMMON_HELPER_",
+    r"mpi\.h": "O?MPI_",
+    r"(GL|GLUT|GLFW|OpenGL|SDL\d?)/.*": "GL(UT|FW|EW)?_|SDL_",
+    r"opencv2?/.*": "CV_",
+    r"boost/.*": "BOOST_",
+    r"(gtest|gflags|glog|fmt|spdlog|nlohmann)/.*": "GTEST_|GFLAGS_|GLOG_|FMT_|SPDLOG_|NLOHMANN_",
+    r"(cblas|lapacke|mkl|fftw3|hdf5|png|jpeglib|zlib|mex)\.h": "CBLAS|LAPACK|MKL|FFTW|H5|PNG|ZLIB",
+}
+# What NVRTC brings along, of the headers in a CUDA toolkit's folder.
+_OF_THE_COMPILER = re.compile(
+    r"(cuda|crt|nv|cub|thrust|cooperative_groups)/.*|cuComplex\.h|mma\.h"
+    r"|(cuda|cooperative|device|driver|host|builtin|library|math|vector|sm|surface|texture)[_.].*"
+)
+
+
+def is_standard(header: str) -> bool:
+    return bool(_STANDARD.fullmatch(header))
+
+
+def is_the_compilers(header: str) -> bool:
+    return bool(_OF_THE_COMPILER.fullmatch(header))
+
+
+def is_known(header: str, quoted: bool) -> bool:
+    if quoted and _COMMON_NAMES.fullmatch(header):
+        return False
+    return is_standard(header) or any(re.fullmatch(files, header) for files in _LIBRARIES)
+
+
+def may_define(header: str, macro: str) -> bool:
+    own = (macros for files, macros in _LIBRARIES.items() if re.fullmatch(files, header))
+    return any(re.match(macros, macro) for macros in own)

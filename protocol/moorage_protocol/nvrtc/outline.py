@@ -1,0 +1,222 @@
+"""Splits C++ into declarations and directives, without expanding macros or knowing any type.
+
+It sees all branches of an #if. Where it cannot tell what a declaration is, it gives more names
+than the true ones, or none. Where it cannot even tell where they end, the file is one piece.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from moorage_protocol.nvrtc.tokens import Macro, Token, words_of
+
+Kind = Literal["function", "variable", "instantiation", "macro", "other", "unsplit"]
+
+_CLOSERS = {"(": ")", "[": "]", "{": "}"}
+_CLASSES = {"struct", "class", "union", "enum"}
+_NO_VARIABLE = _CLASSES | {"const", "constexpr", "typedef", "using", "template", "namespace"}
+_ATTRIBUTE = re.compile(
+    r"__(attribute|align|launch_bounds|maxnreg|cluster_dims|block_size|declspec|typeof)(__)?"
+    r"|alignas|decltype|noexcept|throw|sizeof|requires|_Pragma"
+)
+_KEYWORD = re.compile(
+    r"void|bool|char|short|int|long|float|double|(un)?signed|auto|const|volatile|final|override"
+    r"|public|private|protected|template|struct|class|union|enum|static_assert|default|delete"
+)
+_DEEPEST = 50
+
+
+class _Unbalanced(Exception):
+    pass
+
+
+class _Part(NamedTuple):
+    """A token, or a pair of brackets with what is between. `text` is then the opening one."""
+
+    text: str
+    start: int
+    end: int
+    inside: tuple["_Part", ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    """Positions are offsets in `file`. `body` is `end` unless a function is defined."""
+
+    file: str
+    kind: Kind
+    start: int
+    body: int
+    end: int
+    names: frozenset[str] = frozenset()
+    specifiers: frozenset[str] = frozenset()  # The words before its parameters or its value.
+    members: tuple["Declaration", ...] = ()  # The functions of a class.
+    scope: str = ""  # Its namespaces, as in "outer::inner::".
+    is_template: bool = False
+
+
+def outline(file: str, tokens: list[Token], macros: Mapping[str, Macro]) -> list[Declaration]:
+    """What `file` declares, also inside namespaces."""
+    try:
+        return list(_Splitter(file, macros).split(_nested(tokens)))
+    except _Unbalanced:
+        return [Declaration(file, "unsplit", tokens[0].start, tokens[-1].end, tokens[-1].end)]
+
+
+def _nested(tokens: list[Token]) -> tuple[_Part, ...]:
+    levels: list[list[_Part]] = [[]]
+    opened: list[Token] = []
+    for token in tokens:
+        if token.repeated:
+            continue
+        if token.text in _CLOSERS:
+            opened.append(token)
+            levels.append([])
+            if len(opened) > _DEEPEST:
+                raise _Unbalanced
+        elif token.text in _CLOSERS.values():
+            if not opened or _CLOSERS[opened[-1].text] != token.text:
+                raise _Unbalanced
+            opener, inside = opened.pop(), tuple(levels.pop())
+            levels[-1].append(_Part(opener.text, opener.start, token.end, inside))
+        else:
+            levels[-1].append(_Part(token.text, token.start, token.end))
+    if opened:
+        raise _Unbalanced
+    return tuple(levels[0])
+
+
+def _flat(parts: tuple[_Part, ...] | list[_Part]) -> Iterator[str]:
+    for part in parts:
+        yield part.text
+        yield from _flat(part.inside)
+
+
+def _without_templates(parts: list[_Part]) -> list[_Part]:
+    """Drops template parameters and arguments, and attributes."""
+    kept: list[_Part] = []
+    depth = 0
+    for part in parts:
+        if part.text == "<" and not any(p.text in ("operator", "=") for p in kept):
+            depth += 1
+        elif depth:
+            depth -= part.text == ">"
+        elif part.text == "(" and kept and _ATTRIBUTE.fullmatch(kept[-1].text):
+            kept.pop()
+        else:
+            kept.append(part)
+    return parts if depth else kept
+
+
+@dataclass
+class _Splitter:
+    file: str
+    macros: Mapping[str, Macro]
+    scope: str = ""
+
+    def split(self, parts: tuple[_Part, ...]) -> Iterator[Declaration]:
+        run: list[_Part] = []
+        for index, part in enumerate(parts):
+            following = parts[index + 1].text if index + 1 < len(parts) else ""
+            run.append(part)
+            if part.text in self.macros and self.macros[part.text].opens_block:
+                raise _Unbalanced
+            if part.text == ":" and len(run) == 2 and _KEYWORD.fullmatch(run[0].text):
+                run = []  # public:
+            elif part.text == "{" and self._opens_scope(run):
+                texts = [p.text for p in run]
+                names = texts[texts.index("namespace") + 1 :] if "namespace" in texts else []
+                scope = self.scope + "".join(f"{name}::" for name in words_of(names))
+                yield from replace(self, scope=scope).split(part.inside)
+                run = []
+            elif part.text == ";" or not following or self._ends(run, following):
+                if run[0].text != ";":
+                    yield self._declaration(run)
+                run = []
+
+    @staticmethod
+    def _opens_scope(run: list[_Part]) -> bool:
+        texts = [part.text for part in run]
+        return "namespace" in texts or (texts[-3:-2] == ["extern"] and texts[-2][0] == '"')
+
+    def _is_macro(self, run: list[_Part]) -> bool:
+        """Whether it is only the use of a macro that stands for whole declarations."""
+        macro = self.macros.get(run[0].text)
+        return bool(macro and macro.declares and all(p.text in "(;" for p in run[1:]))
+
+    def _ends(self, run: list[_Part], following: str) -> bool:
+        if len(run) <= 2 and self._is_macro(run):
+            return following not in "({;"
+        if run[-1].text != "{" or following in ("{", ",", "catch"):
+            return False
+        return self._parameters(_without_templates(run)) is not None
+
+    def _parameters(self, head: list[_Part]) -> int | None:
+        """Where a function's parameters are. None for anything else."""
+        for index, part in enumerate(head):
+            if part.text == "operator":
+                return next((i for i in range(index, len(head)) if head[i].text == "("), None)
+            if part.text in ("=", "{", "typedef", "using"):
+                return None
+            if part.text == "(" and index:
+                # As in `struct ALIGN(16) Name {` and `float (*pointer)(int)`.
+                after = [p.text for p in head[index + 1 : index + 2]]
+                if index > 1 and head[index - 2].text in _CLASSES:
+                    continue
+                if after in (["("], ["["]) and part.inside and part.inside[0].text in "*&":
+                    return None
+                return index
+        return None
+
+    def _declaration(self, run: list[_Part]) -> Declaration:
+        start, end = run[0].start, run[-1].end
+        if self._is_macro(run):
+            words = frozenset(words_of(_flat(run)))
+            names = words | self.macros[run[0].text].names
+            return Declaration(self.file, "macro", start, end, end, names, words)
+        head = _without_templates(run)
+        texts = [part.text for part in head]
+        parameters = self._parameters(head)
+        stop = next((i for i, text in enumerate(texts) if text in ("=", "{")), len(texts))
+        body, members = end, []
+        kind: Kind
+        if texts[:2] == ["using", "namespace"] or texts[:1] == ["static_assert"]:
+            return Declaration(self.file, "other", start, end, end)
+        if parameters is None:
+            kind = "other" if _NO_VARIABLE & {*texts[:stop]} else "variable"
+            if {*texts[:stop]} & (_CLASSES - {"enum"}) and "{" in texts[stop : stop + 1]:
+                for member in self.split(head[stop].inside):
+                    members += [member] if member.kind == "function" else member.members
+        else:
+            kind = "function"
+            if texts[-1] == "{":
+                body = next(p.start for p in head[parameters:] if p.text in (":", "{", "try"))
+                stop = next(i for i, part in enumerate(head) if part.start == body)
+                head = head[: stop + 1]
+            elif "template" in texts[:2] and "<" not in [part.text for part in run[:3]]:
+                kind = "instantiation"
+            stop = max(i for i, text in enumerate(texts[: max(stop, parameters + 1)]) if text == "(")
+        names = frozenset(() if "operator" in texts else self._names(head))
+        specifiers = frozenset(words_of(texts[:stop]))
+        rest = names, specifiers, tuple(members), self.scope, "template" in texts
+        return Declaration(self.file, kind, start, body, end, *rest)
+
+    def _names(self, head: list[_Part]) -> Iterator[str]:
+        found: list[str] = []
+        is_value = False
+        for index, part in enumerate(head):
+            before = head[index - 1].text if index else ""
+            is_value = part.text == "=" or (is_value and part.text != ",")
+            if part.text == "{" and any(p.text == "enum" for p in head[:index]):
+                found += _flat(part.inside)
+            if is_value and part.text != "=":
+                continue
+            if part.text in ("(", "[", "{", "=", ";", ",", ":", "final"):
+                found.append(before)
+                # A member that is defined outside its class belongs to whatever uses the class.
+                found += [head[i - 1].text for i in range(max(1, index - 3), index) if head[i].text == "::"]
+            if part.text == "(" and part.inside:
+                if before in self.macros or part.inside[0].text in "*&":
+                    found += _flat(part.inside)
+        return (word for word in words_of(found) if not _KEYWORD.fullmatch(word))
