@@ -2,7 +2,7 @@
 
 import re
 
-from moorage_protocol.nvrtc import binding, kernel_parameters, ptx_needs
+from moorage_protocol.nvrtc import binding, kernel_names, kernel_parameters, ptx_needs
 from moorage_protocol.nvrtc.cache import KernelCache
 from moorage_protocol.nvrtc.compile import check_architecture, no_such_kernel, translate
 from moorage_protocol.nvrtc.errors import CompileError
@@ -32,7 +32,8 @@ def _compile(source: Source, architecture: int) -> Binary:
     target = f"sm_{architecture}"
     if not source.name:
         raise no_such_kernel(source, target)
-    names = [source.name, kernel_parameters.expression(source.name)]
+    address = kernel_names.address(source.name)
+    names = [address, kernel_parameters.expression(address)]
     output, linking, _ = translate(source, target, names)
     entry, parameters = output.lowered[0], kernel_parameters.parameters(output.lowered[1])
     module = Module(output.ptx, source.files)
@@ -54,7 +55,8 @@ def _emulated_bf16(source: Source, architecture: int) -> list[SourceLine]:
     if not any(re.search(r"bfloat16", without_comments(text)) for text in words):
         return []
     inline = "-D__FORCE_INCLUDE_CUDA_BF16_HPP_FROM_BF16_H__"
-    output = translate(source, f"compute_{architecture}", [source.name], inline).output
+    names = [kernel_names.address(source.name)]
+    output = translate(source, f"compute_{architecture}", names, inline).output
     library = {f"{folder}/cuda_bf16.hpp" for folder in binding.include_folders()}
     module = Module(output.ptx, {*source.files, *library})
     stacks = (stack for _, stack in module.instructions(module.reach(output.lowered[0])))

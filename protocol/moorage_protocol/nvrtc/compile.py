@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from moorage_protocol.nvrtc import binding, host_headers, kernel_parameters, kernel_templates
+from moorage_protocol.nvrtc import binding, host_headers, kernel_names, kernel_parameters
 from moorage_protocol.nvrtc.device_code import INCLUDE_HINT, DeviceCode
 from moorage_protocol.nvrtc.errors import CompileError, NoCompiler
 from moorage_protocol.nvrtc.ptx import FOLDER, Module, SourceLine, demangled
 from moorage_protocol.nvrtc.source import Source
 from moorage_protocol.nvrtc.stub_headers import HOST_HEADERS
+from moorage_protocol.nvrtc.tokens import without_comments
 
 _PRELUDE = "__moorage_prelude.h"
 _DEFINES = "<defines>"
@@ -44,7 +45,9 @@ def _directive(option: str) -> str:
     return f"#undef {match[1]}" if match else ""
 
 
-def _attempt(source: Source, options: list[str], names: list[str], stand_ins: str = "") -> binding.NvrtcOutput:
+def _attempt(
+    source: Source, options: list[str], names: list[str], stand_ins: str = ""
+) -> binding.NvrtcOutput:
     lines = [
         kernel_parameters.PROBE,
         "#define CUDART_VERSION {}{:02}0".format(*binding.version()),
@@ -73,7 +76,8 @@ def _compiles(header: str) -> bool:
 def translate(source: Source, target: str, names: list[str], *options: str) -> Translation:
     """Compiles for `sm_XX` or `compute_XX`: all of the source, or else its device code."""
     flags = [*options, "-Xptxas=-v"]
-    if (whole := _attempt(source, [f"-arch={target}", *flags], names)).ok:
+    launches = any("<<<" in without_comments(text) for text in source.files.values())
+    if not launches and (whole := _attempt(source, [f"-arch={target}", *flags], names)).ok:
         return Translation(whole, False)
     code = DeviceCode(source, _compiles)
     causes: list[str] = []
@@ -133,16 +137,23 @@ def plain_kernels(source: Source, architecture: int) -> list[str]:
     output, _, failed = translate(replace(source, name=""), target, [])
     functions = Module(output.ptx, source.files).functions
     own = sorted((f.place, name) for name, f in functions.items() if f.kernel and f.place)
-    compiled = (name for name, template in (demangled(n) for _, n in own) if not template)
+    plain = [(demangled(symbol)[0], place) for place, symbol in own if not demangled(symbol)[1]]
+    taken = [name for name, _ in plain]
+    taken += [t.pattern.partition("<")[0] for t in kernel_names.templates(source)]
+    compiled = (
+        kernel_names.with_parameters(source, name, place) if taken.count(name) > 1 else name
+        for name, place in plain
+    )
     return list(dict.fromkeys([*compiled, *failed]))
 
 
 def no_such_kernel(source: Source, target: str, detail: str = "") -> CompileError:
-    templates = [f"{template.name}<...>" for template in kernel_templates.templates(source)]
+    templates = [template.pattern for template in kernel_names.templates(source)]
     plain = plain_kernels(source, int(target.partition("_")[2]))
-    if source.name in plain:
+    if overloads := [n for n in plain if kernel_names.without_parameters(n) == source.name]:
         return CompileError(
-            f"{source.file} has several kernels named {source.name!r}. Give each its own name."
+            f"{source.file} has several kernels named {source.name!r}. "
+            f"Add the types of the parameters, as in {overloads[0]!r}."
         )
     known = ", ".join(plain + templates)
     return CompileError(

@@ -2,9 +2,9 @@
 
 import bisect
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
 from moorage_protocol.nvrtc import tokens
 from moorage_protocol.nvrtc.outline import Declaration, outline
@@ -35,7 +35,13 @@ class Dependencies:
         # What is included in the middle of a declaration is a part of that one.
         inside = (self._included(d.file, d.start, d.end) for d in found if d.kind != "unsplit")
         fragments = {file for files in inside for file in files}
-        self.declarations = [d for d in found if d.file not in fragments]
+        classes = {name for d in found if d.members for name in d.names}
+        self.declarations = [
+            # Whatever uses a member also leads to its class, and few things share that name.
+            replace(d, names=frozenset([d.owner])) if d.owner in classes else d
+            for d in found
+            if d.file not in fragments
+        ]
         self.named: dict[str, list[Declaration]] = defaultdict(list)
         for declaration in self.declarations:
             for name in declaration.names:
@@ -66,7 +72,7 @@ class Dependencies:
         unknown = (w for w in words if w not in self.macros and w not in self.named)
         return (
             declaration.kind in ("function", "variable")
-            and not words & {*_ON_DEVICE, "constexpr", "consteval", "virtual"}
+            and not words & {*_ON_DEVICE, "constexpr", "consteval"}
             and not any(word.isupper() and len(word) > 1 for word in unknown)
         )
 
@@ -128,10 +134,13 @@ class Dependencies:
                 queue += [include.header for include in self.texts[header].includes]
         return found
 
-    def _words_in(self, file: str, start: int, end: int) -> frozenset[str]:
+    def tokens_in(self, file: str, start: int, end: int) -> list[str]:
         own = self.texts[file].tokens
         first, last = (bisect.bisect_left(own, at, key=lambda t: t.start) for at in (start, end))
-        texts = [token.text for token in own[first:last]]
+        return [token.text for token in own[first:last]]
+
+    def _words_in(self, file: str, start: int, end: int) -> frozenset[str]:
+        texts = self.tokens_in(file, start, end)
         texts += [t.text for f in self._included(file, start, end) for t in self.texts[f].tokens]
         pairs = zip(["", *texts], texts, strict=False)
         free = (text for before, text in pairs if before not in (".", "->") or text in self.macros)

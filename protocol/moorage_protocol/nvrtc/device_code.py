@@ -30,7 +30,7 @@ class DeviceCode:
         self._code = code = dependencies_of(tuple(source.files.items()), source.defines)
         self._words = re.findall(r"\w+", source.name)
         kernels = [d for d in code.declarations if code.is_kernel(d)]
-        name = re.findall(r"\w+", source.name.partition("<")[0])[-1:]
+        name = re.findall(r"\w+", re.split("[<(]", source.name)[0])[-1:]
         by_macro = [d for d in kernels if name and d.names & code.macros.keys()]
         self._kernels = [d for d in kernels if d.names & {*name}] or by_macro or kernels
         self._without: set[Span] = {
@@ -112,7 +112,10 @@ class DeviceCode:
         return [
             (outer, d)
             for outer in self._code.declarations
-            if outer in self._kept and outer.file == place.file and outer.start <= end and start < outer.end
+            if outer in self._kept
+            and outer.file == place.file
+            and outer.start <= end
+            and start < outer.end
             for d in (outer, *outer.members)
             if d.start <= end and start < d.end and not self._is_gone(d)
         ]
@@ -136,6 +139,8 @@ class DeviceCode:
             if is_listed and not d.is_template:
                 self.failed_kernels += [d.scope + name for name in d.names]
             has_body = d.body < d.end and not self._has_lost_body(d)
+            if outer in self._needed and "virtual" in d.specifiers and not has_body:
+                continue  # It has a part in the layout of its class.
             self._without.add((d.file, d.body if has_body else d.start, d.end))
         self._follow_names()
         return len(self._without) > before

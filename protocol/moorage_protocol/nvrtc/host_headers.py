@@ -39,7 +39,7 @@ _LIBRARIES = {
     r"(device|math)_functions\.h": "CU_",
     r"helper_(cuda|cuda_drvapi|functions|gl|image|string|timer)\.h": "HELPER_|COMMON_HELPER_",
     r"mpi\.h": "O?MPI_",
-    r"(GL|GLUT|GLFW|OpenGL|SDL\d?)/.*": "GL(UT|FW|EW)?_|SDL_",
+    r"(E?GL|GLES\d?|GLUT|GLFW|OpenGL|X11|vulkan|SDL\d?)/.*": "GL(UT|FW|EW)?_|SDL_",
     r"opencv2?/.*": "CV_",
     r"boost/.*": "BOOST_",
     r"(gtest|gflags|glog|fmt|spdlog|nlohmann)/.*": "GTEST_|GFLAGS_|GLOG_|FMT_|SPDLOG_|NLOHMANN_",

@@ -65,9 +65,9 @@ template <class Rows> __device__ char __signature;
 )
 
 
-def expression(name: str) -> str:
+def expression(address: str) -> str:
     """The name expression whose lowered form `parameters` reads."""
-    return f"&__moorage::__signature<decltype(__moorage::__describe(&{name}))>"
+    return f"&__moorage::__signature<decltype(__moorage::__describe({address}))>"
 
 
 def parameters(lowered: str) -> tuple[Parameter, ...]:

@@ -54,6 +54,8 @@ class Declaration:
     members: tuple["Declaration", ...] = ()  # The functions of a class.
     scope: str = ""  # Its namespaces, as in "outer::inner::".
     is_template: bool = False
+    parameters: int = 0  # Where a function's are.
+    owner: str = ""  # The class or namespace before a function's name.
 
 
 def outline(file: str, tokens: list[Token], macros: Mapping[str, Macro]) -> list[Declaration]:
@@ -68,9 +70,9 @@ def _nested(tokens: list[Token]) -> tuple[_Part, ...]:
     levels: list[list[_Part]] = [[]]
     opened: list[Token] = []
     for token in tokens:
-        if token.repeated:
-            continue
-        if token.text in _CLOSERS:
+        if token.repeated:  # It goes with what the first branch ended in.
+            levels[-1][-1:] = [part._replace(end=token.end) for part in levels[-1][-1:]]
+        elif token.text in _CLOSERS:
             opened.append(token)
             levels.append([])
             if len(opened) > _DEEPEST:
@@ -179,7 +181,7 @@ class _Splitter:
         texts = [part.text for part in head]
         parameters = self._parameters(head)
         stop = next((i for i, text in enumerate(texts) if text in ("=", "{")), len(texts))
-        body, members = end, []
+        body, members, opening, owner = end, [], 0, ""
         kind: Kind
         if texts[:2] == ["using", "namespace"] or texts[:1] == ["static_assert"]:
             return Declaration(self.file, "other", start, end, end)
@@ -196,11 +198,16 @@ class _Splitter:
                 head = head[: stop + 1]
             elif "template" in texts[:2] and "<" not in [part.text for part in run[:3]]:
                 kind = "instantiation"
-            stop = max(i for i, text in enumerate(texts[: max(stop, parameters + 1)]) if text == "(")
+            stop = max(
+                i for i, text in enumerate(texts[: max(stop, parameters + 1)]) if text == "("
+            )
+            opening, before = head[stop].start, [t for t in texts[:stop] if t != "~"]
+            named = before.index("operator") if "operator" in before else len(before) - 1
+            owner = before[named - 2] if named > 1 and before[named - 1] == "::" else ""
         names = frozenset(() if "operator" in texts else self._names(head))
         specifiers = frozenset(words_of(texts[:stop]))
         rest = names, specifiers, tuple(members), self.scope, "template" in texts
-        return Declaration(self.file, kind, start, body, end, *rest)
+        return Declaration(self.file, kind, start, body, end, *rest, opening, owner)
 
     def _names(self, head: list[_Part]) -> Iterator[str]:
         found: list[str] = []
@@ -215,7 +222,11 @@ class _Splitter:
             if part.text in ("(", "[", "{", "=", ";", ",", ":", "final"):
                 found.append(before)
                 # A member that is defined outside its class belongs to whatever uses the class.
-                found += [head[i - 1].text for i in range(max(1, index - 3), index) if head[i].text == "::"]
+                found += [
+                    head[i - 1].text
+                    for i in range(max(1, index - 3), index)
+                    if head[i].text == "::"
+                ]
             if part.text == "(" and part.inside:
                 if before in self.macros or part.inside[0].text in "*&":
                     found += _flat(part.inside)

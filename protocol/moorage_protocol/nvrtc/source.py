@@ -55,7 +55,10 @@ class Source(Record, frozen=True):
         included = {_text("a header's name", k): _text(k, v) for k, v in (headers or {}).items()}
         if isinstance(code, os.PathLike):
             path = Path(code)
-            file, text = path.name, _Gatherer(path.parent, folders, included).text(_read(path), path.parent.resolve())
+            file, text = (
+                path.name,
+                _Gatherer(path.parent, folders, included).text(_read(path), path.parent.resolve()),
+            )
         else:
             file, text = "kernel.cu", _text("the kernel's source", code)
             if _PATH.fullmatch(text.strip()):
@@ -127,8 +130,12 @@ def _read(path: Path) -> str:
 def _folders(given: Folders) -> list[Path]:
     folders = [given] if isinstance(given, str | os.PathLike) else list(given)
     for folder in folders:
-        if not isinstance(folder, str | os.PathLike) or not os.path.isdir(os.path.expanduser(folder)):
-            raise InvalidValue(f"the include folder {str(folder)!r} is not a folder. Check the path.")
+        if not isinstance(folder, str | os.PathLike) or not os.path.isdir(
+            os.path.expanduser(folder)
+        ):
+            raise InvalidValue(
+                f"the include folder {str(folder)!r} is not a folder. Check the path."
+            )
     return [Path(folder).expanduser() for folder in folders]
 
 

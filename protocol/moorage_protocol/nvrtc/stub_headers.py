@@ -114,11 +114,18 @@ def stand_ins(words: set[str], declared: Collection[str], left_out: Collection[s
     return "\n".join(_stand_ins(words, declared, left_out))
 
 
-def _stand_ins(words: set[str], declared: Collection[str], left_out: Collection[str]) -> Iterator[str]:
+def _stand_ins(
+    words: set[str], declared: Collection[str], left_out: Collection[str]
+) -> Iterator[str]:
     free = sorted(words.difference(declared))
     yield "namespace std {}"
+    yield from (
+        f"#define {word} 1" for word in free if word in ("__linux__", "__linux", "__unix__")
+    )
     with_library = not all(map(host_headers.is_standard, left_out))
-    for header, pattern in (_HEADERS_BY_WORD | (_HEADERS_OF_LIBRARIES if with_library else {})).items():
+    for header, pattern in (
+        _HEADERS_BY_WORD | (_HEADERS_OF_LIBRARIES if with_library else {})
+    ).items():
         if any(re.fullmatch(pattern, word) for word in free):
             yield f"#include <{header}>"
     if with_library:

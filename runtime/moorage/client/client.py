@@ -144,7 +144,14 @@ class Client(Executor):
         include_dirs: Folders = (),
     ) -> Kernel:
         """A `__global__` function in CUDA C++ text, or in a `Path`. Its needs are scanned."""
-        read = Source.of(source, name, headers=headers, defines=defines, options=options, include_dirs=include_dirs)
+        read = Source.of(
+            source,
+            name,
+            headers=headers,
+            defines=defines,
+            options=options,
+            include_dirs=include_dirs,
+        )
         return Kernel(self._sender, self._compiler, read, specialize)
 
     def arrays(self, session: str | None = None, /, **arrays: Any) -> DeviceArrays:

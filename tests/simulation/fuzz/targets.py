@@ -35,7 +35,7 @@ from moorage_protocol.host.daemon_config import CoordinatorConfig
 from moorage_protocol.model.keys import Key
 from moorage_protocol.model.ranges import Entry
 from moorage_protocol.model.work import Outcome, Ref, Work
-from moorage_protocol.nvrtc import kernel_templates
+from moorage_protocol.nvrtc import kernel_names
 from moorage_protocol.nvrtc.device_code import DeviceCode
 from moorage_protocol.nvrtc.errors import CompileError
 from moorage_protocol.nvrtc.ptx import SourceLine
@@ -218,7 +218,7 @@ def cuda_source(data, dir):
     choices = Choices(data)
     text = " ".join(choices.pick(_CUDA) for _ in range(choices.below(40)))
     source = Source(text, choices.pick(("k", "")))
-    kernel_templates.templates(source)
+    kernel_names.templates(source)
     code = DeviceCode(source, lambda header: False)
     while code.leave_out(SourceLine(source.file, line) for line in range(1, 9)):
         assert [*map(len, code.source().text.split("\n"))] == [*map(len, text.split("\n"))]

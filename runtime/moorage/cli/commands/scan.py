@@ -17,16 +17,18 @@ from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.errors import InvalidValue
 from moorage_protocol.format.units import show_bytes
 from moorage_protocol.kernel_jobs import for_target
-from moorage_protocol.nvrtc import binding, kernel_templates
+from moorage_protocol.nvrtc import binding, kernel_names
 from moorage_protocol.nvrtc.compile import check_architecture, plain_kernels
 from moorage_protocol.nvrtc.errors import CompileError, NoCompiler
+from moorage_protocol.nvrtc.kernel_names import Template
 from moorage_protocol.nvrtc.results import Scan
 from moorage_protocol.nvrtc.source import Source
 
 
 def _lines(name: str, found: Scan) -> Iterator[str]:
     lowest = f", and runs from sm_{found.lowest_architecture}" if found.lowest_architecture else ""
-    yield f"{name}({', '.join(p.type for p in found.parameters)})"
+    types = ", ".join(p.type for p in found.parameters)
+    yield f"{kernel_names.without_parameters(name)}({types})"
     yield f"  scanned for sm_{found.architecture}{lowest}"
     given = Needs.of(found.required).given()
     rows = {need: str(Needs(**{need: value})) for need, value in given.items()}
@@ -42,34 +44,25 @@ def _lines(name: str, found: Scan) -> Iterator[str]:
         yield "  it needs nothing but a GPU"
 
 
-def _kernels_in(source: Source, architecture: int) -> tuple[list[str], list[str]]:
-    """What can be scanned, and the templates of which the source spells out no instance."""
+def _kernels_in(source: Source, architecture: int) -> tuple[list[str], list[Template]]:
     try:
         check_architecture(architecture)
     except NoCompiler as error:
         raise NoCompiler(f"{error}\nOr name the kernels, and a worker scans them.") from None
     names = plain_kernels(for_target(source, usual_target(architecture)), architecture)
-    templates = kernel_templates.templates(source)
-    names += [template.instance for template in templates if template.instance]
-    skipped = [template.name for template in templates if not template.instance]
-    if not names:
-        raise InvalidValue(
-            f"{source.file} has only templates: {_ask_for_instance(skipped)}"
-            if skipped
-            else f"{source.file} defines no __global__ function."
-        )
-    return names, skipped
-
-
-def _ask_for_instance(templates: list[str]) -> str:
-    return f"{', '.join(templates)}. Name an instance, as in '{templates[0]}<float>'."
+    templates = kernel_names.templates(source)
+    if not names and not templates:
+        raise InvalidValue(f"{source.file} defines no __global__ function.")
+    return names + [template.instance for template in templates if template.instance], templates
 
 
 def scan(
     file: Annotated[Path, typer.Argument(help="CUDA C++ source.")],
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KERNEL]...", help="Default: all, and an instance of each template."),
+        typer.Argument(
+            metavar="[KERNEL]...", help="Default: all, and an instance of each template."
+        ),
     ] = None,
     define: Annotated[list[str] | None, Option("--define", "-D", metavar="NAME[=VALUE]")] = None,
     undefine: Annotated[list[str] | None, Option("--undefine", "-U", metavar="NAME")] = None,
@@ -93,7 +86,9 @@ def scan(
     with contextlib.ExitStack() as stack:
         say = stack.enter_context(status_line())
         say(f"reading {file.name}")
-        names, skipped = (names, []) if names else _kernels_in(Source.of(file, "", **how), target or 90)
+        names, templates = (
+            (names, []) if names else _kernels_in(Source.of(file, "", **how), target or 90)
+        )
         client = None
         if (target or 90) not in binding.architectures():
             with contextlib.suppress(Unreachable):  # Scanning then says what to install.
@@ -108,10 +103,14 @@ def scan(
         print_json({name: _whole(each) for name, each in found.items()})
     elif found:
         print(plain("\n".join(line for item in found.items() for line in _lines(*item))))
-    if skipped:
-        typer.echo(plain(f"Templates that were not scanned: {_ask_for_instance(skipped)}"), err=True)
-    if failed:
-        errors = (f"cannot scan {', '.join(kernels)}:\n{error}" for error, kernels in failed.items())
+    errors = [f"cannot scan {', '.join(kernels)}:\n{error}" for error, kernels in failed.items()]
+    if skipped := [template.pattern for template in templates if template.instance not in found]:
+        note = f"To scan these templates, name them with their arguments: {', '.join(skipped)}"
+        if found and not errors:
+            typer.echo(plain(note), err=True)
+            return
+        errors.append(note)
+    if errors:
         raise CompileError("\n".join(errors))
 
 

@@ -54,7 +54,7 @@ PROGRAM = """#include <vector>
 __global__ void k(float* x) { *x *= SCALE; }
 __global__ void tensors(at::Half* x) {}
 template <int N> __global__ void sized() {}
-template <class T> __global__ void typed() {}
+template <class T, int N> __global__ void typed() {}
 int main() { std::vector<float> x; sized<8><<<1, 1>>>(); }
 """
 
@@ -73,7 +73,7 @@ def test_a_whole_program_is_scanned_as_far_as_its_headers_allow(file):
         "  it needs nothing but a GPU",
     ], done.stderr
     assert (done.returncode, "compiling" in done.stderr) == (1, False)
-    for words in ("'typed<float>'", "cannot scan tensors", "two.cu(5)", "torch/extension.h", "-I"):
+    for words in ("typed<T, N>", "cannot scan tensors", "two.cu(5)", "torch/extension.h", "-I"):
         assert words in done.stderr
 
 

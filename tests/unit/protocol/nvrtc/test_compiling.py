@@ -20,7 +20,12 @@ def failure(text, name="k", **how):
     [
         ("__global__ void k() {\n oops;\n}", "k", 2, '"oops" is undefined'),
         ("\r\n\r\n__global__ void k() {\r\n oops;\r\n}", "k", 4, '"oops" is undefined'),
-        ("#include <cuda_fp16.h>\n#define A \\\n oops\n__global__ void k() { A; }", "k", 4, '"oops" is undefined'),
+        (
+            "#include <cuda_fp16.h>\n#define A \\\n oops\n__global__ void k() { A; }",
+            "k",
+            4,
+            '"oops" is undefined',
+        ),
         ("\n__global__ void k() {\n int a;\n", "k", 2, 'expected a "}"'),
         ("\n#error unfinished\n", "k", 2, "unfinished"),
         ("\n#include <absent.h>\n", "k", 2, "-I"),
@@ -63,8 +68,8 @@ def test_no_header_is_taken_from_the_current_directory(tmp_path, monkeypatch):
         (EMPTY, "", "has no kernel ''. Its kernels are: k."),
         ("__device__ void k() {}", "k", "It defines no __global__ function."),
         ("__global__ void k();", "k", "it is declared, but not defined"),
-        ("template <int> __global__ void k() {}", "k", "Its kernels are: k<...>."),
-        (EMPTY + "__global__ void k(int) {}", "k", "several kernels named 'k'"),
+        ("template <int N> __global__ void k() {}", "k", "Its kernels are: k<N>."),
+        ("__global__ void k(int) {}\n" + EMPTY, "k", "the parameters, as in 'k(int)'"),
     ],
 )
 def test_a_wrong_name_is_answered_with_the_right_ones(text, name, said):

@@ -6,7 +6,7 @@ from moorage_protocol.errors import InvalidValue
 from moorage_protocol.nvrtc.build import build
 from moorage_protocol.nvrtc.compile import plain_kernels
 from moorage_protocol.nvrtc.errors import CompileError
-from moorage_protocol.nvrtc.kernel_templates import templates
+from moorage_protocol.nvrtc.kernel_names import templates
 from moorage_protocol.nvrtc.source import Source
 
 MAIN = """
@@ -45,6 +45,10 @@ def failure(code, name="k", **how):
         "__global__ void k(float* x) { *x = std::min(*x, std::numeric_limits<float>::max()); }",
         "#include <thrust/device_vector.h>\nthrust::device_vector<int> all;\n"
         "__global__ void k() {}",
+        "class Timer { timeval t; virtual void start(); };\nvoid Timer::start() { time(&t); }\n"
+        "__global__ void k(int start) {}",
+        "#ifndef __linux__\n#error unsupported\n#endif\n__global__ void k() {}",
+        "void gemm(int n,\n#ifdef HIP\nint a);\n#else\nAlgo a);\n#endif\n__global__ void k() {}",
         '#ifdef _WIN32\n#include "only_there.h"\n#endif\n__global__ void k() {}' + MAIN,
         "#define DEVICE __device__\nstd::string n;\nint size() { return n.size(); }\n"
         "__global__ void k(int n) { int size = n; }",
@@ -151,8 +155,17 @@ def test_kernels_are_listed_whatever_their_neighbours_lack():
     """
     source = Source.of(text, "")
     assert sorted(plain_kernels(source, 90)) == ["a::b", "c", "d_kernel"]
-    assert templates(source) == [("e::f", "e::f<float, 4>"), ("g", "")]
+    assert templates(source) == [("e::f<T, N>", "e::f<float, 4>"), ("g<T>", "g<float>")]
     assert needs(text, "d_kernel") == needs(text, "e::f<float, 4>") == {}
+
+
+def test_overloads_are_named_by_their_parameters():
+    text = """__global__ void k(const float* __restrict__ x, unsigned n = 1) {}
+    __global__ void k(double* x,  // in, out
+                      size_t) {}"""
+    names = plain_kernels(Source.of(text + MAIN, ""), 90)
+    assert names == ["k(const float*, unsigned)", "k(double*, size_t)"]
+    assert [[*needs(text + MAIN, name)] for name in names] == [[], ["f64"]]
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
