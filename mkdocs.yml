@@ -90,6 +90,7 @@ nav:
       - reference/sdk.md
       - reference/options.md
       - reference/needs.md
+      - reference/values.md
       - reference/errors.md
       - reference/commands.md
       - reference/settings.md

@@ -1,11 +1,18 @@
 """What is known about NVIDIA GPUs without asking one: architectures, and cards to simulate."""
 
-import difflib
+import itertools
 import re
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from moorage_protocol.capabilities.card_names import (
+    choices,
+    is_card,
+    split_count,
+    words,
+    words_naming,
+)
 from moorage_protocol.capabilities.device_profile import DeviceProfile, DeviceTimingQuality
 from moorage_protocol.capabilities.engine_features import BackendMechanismCapabilities
 from moorage_protocol.capabilities.worker_report import Device
@@ -77,6 +84,8 @@ _CARDS = {
     "h200": _Card("NVIDIA H200", (9, 0), 132, 150109880320, 227, 61440, 4814),
 }
 GPU_NAMES = tuple(_CARDS)
+_BRANDS = "nvidia", "tesla", "geforce"
+_ALSO_CALLED = {"h100sxm": "h100", "h100sxm5": "h100", "h200sxm": "h200"}
 
 
 def simulated_device(name: str) -> Device:
@@ -124,8 +133,8 @@ def parse_fleet(text: str) -> list[str]:
     """One canonical name per GPU: "2xT4, h100" gives ["t4", "t4", "h100"]."""
     fleet: list[str] = []
     for entry in text.split(","):
-        counted = re.fullmatch(r"\s*([0-9]{1,18})\s*[xX](.*)", entry)
-        count, name = (int(counted[1]), counted[2]) if counted else (1, entry)
+        name, number = split_count(entry)
+        count = 0 if "." in number else int(number or 1)
         if not name.strip():
             raise ValueError(f"a GPU's name is missing in {text!r}; write it like '2xt4,h100'")
         if not 1 <= count <= MAX_FLEET - len(fleet):
@@ -136,10 +145,19 @@ def parse_fleet(text: str) -> list[str]:
     return fleet
 
 
+def card_named(name: str) -> str | None:
+    """The catalogue's name for "NVIDIA A100 80GB" or "RTX 4090". Never that of a similar card."""
+    if name in _CARDS:
+        return name
+    if len(named := choices(name)) != 1 or not is_card(named[0]):
+        return None
+    plain = "".join(word for word in words(named[0]) if word not in _BRANDS)
+    exact = (key for key in _CARDS if key.replace("-", "") == _ALSO_CALLED.get(plain, plain))
+    by_model = (key for key, card in _CARDS.items() if words_naming(named[0], card.model))
+    return next(itertools.chain(exact, by_model), None) if re.search(r"\d", plain) else None
+
+
 def _canonical(name: str) -> str:
-    key = name.strip().lower()
-    if key in _CARDS:
+    if key := card_named(name):
         return key
-    close = difflib.get_close_matches(key, GPU_NAMES, n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
-    raise ValueError(f"unknown GPU {name.strip()!r}.{hint} Known GPUs: {', '.join(GPU_NAMES)}")
+    raise ValueError(f"unknown GPU {name.strip()!r}. Known GPUs: {', '.join(GPU_NAMES)}")

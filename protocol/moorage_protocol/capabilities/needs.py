@@ -1,8 +1,9 @@
 """What a job asks of a worker, and the forms in which people may write it."""
 
+import contextlib
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
@@ -15,10 +16,12 @@ from moorage_protocol.capabilities.engine_features import (
 from moorage_protocol.capabilities.engine_offers import EngineNeed
 from moorage_protocol.capabilities.kernel_program import Program
 from moorage_protocol.capabilities.kernel_requirements import RequiredCapabilities
+from moorage_protocol.capabilities.need_spellings import OTHER_NAMES, Given, bare_word, respelled
 from moorage_protocol.capabilities.operators import OPERATOR_NAMES
 from moorage_protocol.capabilities.weight_formats import lowering_name
 from moorage_protocol.capabilities.worker_report import ISOLATION_LEVELS
 from moorage_protocol.errors import InvalidValue, unknown
+from moorage_protocol.format.text import is_one_line, normal
 from moorage_protocol.format.units import parse_bytes, show_bytes
 from moorage_protocol.limits import GANG
 from moorage_protocol.record import Count, Pairs, Record
@@ -52,9 +55,25 @@ def _gang_size(value: Any, need: str) -> int:
 
 
 def read_text(value: object, need: str) -> str:
-    if not isinstance(value, str) or not value.isprintable() or len(value) > 256:
+    if not isinstance(value, str) or len(value) > 256 or not is_one_line(value):
         raise InvalidValue(f"{need}: {value!r} is not a short line of text")
     return value.strip()
+
+
+def read_title(value: object, need: str) -> str:
+    """Text that is looked up again, and so is kept in one spelling."""
+    return normal(read_text(value, need))
+
+
+def _share(value: Any, need: str) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if 0 <= (part := float(value)) < 1:
+            return part
+    raise InvalidValue(f"{need}: {value!r} is not a part of one GPU, such as 0.5")
+
+
+def _models(value: object, need: str) -> tuple[str, ...]:
+    return tuple(sorted({read_text(item, need) for item in _items(value, need)}))
 
 
 def _items(value: object, need: str) -> list[Any]:
@@ -141,7 +160,7 @@ def read_labels(value: object, need: str) -> Pairs:
     labels: dict[str, str] = {}
     for item in value.items() if isinstance(value, Mapping) else _items(value, need):
         pair = re.split("[=:]", item, maxsplit=1) if isinstance(item, str) else _items(item, need)
-        key, *rest = [read_text(str(part), need) for part in pair] or [""]
+        key, *rest = [read_title(str(part), need) for part in pair] or [""]
         if not key or len(rest) > 1:
             raise InvalidValue(f"{need}: {item!r} is not of the form key=value")
         if labels.setdefault(key, "".join(rest)) != "".join(rest):
@@ -191,12 +210,14 @@ _LISTS: dict[str, Reader] = {
     "labels": read_labels,
     "packages": _packages,
     "compile_targets": _targets,
+    "gpu_models": _models,
 }
 _VALUES: dict[str, Reader] = _LISTS | {
     "memory": parse_bytes,
     "host_memory": parse_bytes,
     "shared_memory": parse_bytes,
     "static_storage_bytes": parse_bytes,
+    "gpu_share": _share,
     "cpus": read_count,
     "gpus": _gang_size,
     "processes": _gang_size,
@@ -209,7 +230,17 @@ _VALUES: dict[str, Reader] = _LISTS | {
     "environment": _environment,
     "engine": _engine,
 }
-_SHORT = {"cc": "compute_capability", "label": "labels", "package": "packages"}
+
+
+def _read(given: Sequence[Given], known: Sequence[str]) -> dict[str, object]:
+    values: dict[str, object] = {}
+    for need, written in respelled([pair for pair in given if pair[1] is not None]):
+        if need not in known:
+            raise unknown("need", need, known)
+        value = _VALUES.get(need, read_flag)(written, need)
+        if values.setdefault(need, value) != value:
+            raise InvalidValue(f"{need} is given two values")
+    return values
 
 
 class _Lenient(msgspec.StructMeta):
@@ -218,20 +249,13 @@ class _Lenient(msgspec.StructMeta):
     def __call__(cls, *positional: object, **given: object) -> Any:
         if positional:
             raise InvalidValue('needs are keywords, as in Needs(bf16=True); or Needs.parse("bf16")')
-        for need in given:
-            if need not in cls.__struct_fields__:
-                raise unknown("need", need, cls.__struct_fields__)
-        needs = super().__call__(
-            **{
-                need: _VALUES.get(need, read_flag)(value, need)
-                for need, value in given.items()
-                if value is not None
-            }
-        )
+        needs = super().__call__(**_read([*given.items()], cls.__struct_fields__))
         if (needs.same_host or needs.processes or needs.mixed_models) and not needs.gpus:
             raise InvalidValue(
                 "same_host, processes and mixed_models describe a gang: give gpus as well"
             )
+        if needs.gpu_share and (needs.memory or needs.gpus or needs.gpu is False):
+            raise InvalidValue("a part of a GPU cannot be combined with memory, gpus or no GPU")
         if needs.processes not in (0, 1, needs.gpus):
             raise InvalidValue(f"processes: give 1, or one for each of the {needs.gpus} GPUs")
         return needs
@@ -288,6 +312,8 @@ class Needs(Record, frozen=True, metaclass=_Lenient):
     guest: bool = False
     environment: Pairs = ()
     engine: EngineNeed | None = None
+    gpu_models: tuple[str, ...] = ()
+    gpu_share: float = 0
 
     if TYPE_CHECKING:
 
@@ -296,15 +322,21 @@ class Needs(Record, frozen=True, metaclass=_Lenient):
     @classmethod
     def parse(cls, text: str) -> Self:
         """Read the command line's form: "bf16,memory=20G,package=torch>=2.4,label=zone=a"."""
-        given: dict[str, Any] = {}
+        given: list[Given] = []
+        lists: dict[str, list[str]] = {}
         # A comma before a comparison continues a version range.
         for item in filter(None, map(str.strip, re.split(r",(?!\s*[<>=!~])", text))):
-            word, sign, value = re.findall(r"(?s)^([^<>=!~]*)([<>=!~]*)(.*)", item)[0]
-            need = word.strip().lower().replace("-", "_")
-            need = _SHORT.get(need, need)
-            if need == "cpu" and not sign:
-                need, sign, value = "gpu", "=", "false"
-            if need not in cls.__struct_fields__:
+            word, sign, value = re.findall(r"(?s)^-*([^<>=!~]*)([<>=!~]*)(.*)", item)[0]
+            name = word.strip().lower().replace("-", "_")
+            need = OTHER_NAMES.get(name, name)
+            if (
+                not sign
+                and name not in cls.__struct_fields__
+                and (meant := bare_word(word.strip()))
+            ):
+                given.append(meant)
+                continue
+            if need not in (*cls.__struct_fields__, "gres"):
                 raise unknown("need", word.strip(), cls.__struct_fields__)
             if need == "python" and sign != "=":
                 value = sign + value
@@ -313,10 +345,10 @@ class Needs(Record, frozen=True, metaclass=_Lenient):
             if need in _VALUES and not value.strip():
                 raise InvalidValue(f"{need} needs a value, as in {need}=...")
             if need in _LISTS:
-                given.setdefault(need, []).append(value)
-            elif given.setdefault(need, value if sign else "true") != (value if sign else "true"):
-                raise InvalidValue(f"{need} is given two values")
-        return cls(**given)
+                lists.setdefault(need, []).append(value)
+            else:
+                given.append((name, value if sign else "true"))
+        return cls(**_read([*given, *lists.items()], cls.__struct_fields__))
 
     @classmethod
     def of(cls, required: RequiredCapabilities, **more: object) -> Self:
@@ -328,7 +360,8 @@ class Needs(Record, frozen=True, metaclass=_Lenient):
         return {need: value for need, value in values if value != getattr(_NONE, need)}
 
     def replace(self, **changes: object) -> Self:
-        return type(self)(**(self.given() | changes))
+        kept = self.given() | ({"gpu_models": None} if "gpu_model" in changes else {})
+        return type(self)(**(kept | changes))
 
     def static(self) -> Self:
         """Without the amounts that a job reserves. Jobs with equal static needs form a class."""
@@ -354,6 +387,8 @@ def _show(need: str, value: Any) -> str:
         if value[0][0] == "image":
             return f"image={value[0][1].partition('@')[0]}"
         return f"environment=Python {value[0][1]} + {len(value) - 1}"
+    if need == "gpu_models":
+        return f"gpu_model={'|'.join(value)}"
     if need == "kernel":
         return f"kernel={value.name}"
     if need == "compile_targets":

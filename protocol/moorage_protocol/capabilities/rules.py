@@ -4,10 +4,10 @@ The wording of a miss is logged and derived again by the audit, so a released ru
 """
 
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from moorage_protocol.capabilities.card_names import words_naming
 from moorage_protocol.capabilities.engine_features import BackendMechanismCapabilities
 from moorage_protocol.capabilities.engine_offers import EngineNeed
 from moorage_protocol.capabilities.kernel_program import target_of
@@ -70,17 +70,14 @@ def _compute_capability(need: str, least: tuple[int, int], report: Report) -> It
         yield Miss(need, "{}.{}".format(*least), "{}.{}".format(*have) if any(have) else "none")
 
 
-def words_naming(given: str, model: str) -> int:
-    """How many `given` has, if all are the model's. They are whole, so "A10" names no A100."""
-    words = re.findall(r"[^\W_]+", model.lower())
-    runs = {"".join(words[i:j]) for j in range(len(words) + 1) for i in range(j)}
-    wanted = re.findall(r"[^\W_]+", given.lower())
-    return len(wanted) if runs.issuperset(wanted) else 0
-
-
 def _gpu_model(need: str, model: str, report: Report) -> Iterator[Miss]:
     if not (report.device.gpu and words_naming(model, report.device.model)):
         yield Miss(need, model, report.device.model)
+
+
+def _gpu_models(_: str, models: tuple[str, ...], report: Report) -> Iterator[Miss]:
+    if not (report.device.gpu and any(words_naming(each, report.device.model) for each in models)):
+        yield Miss("gpu_model", " or ".join(models), report.device.model)
 
 
 def _labels(_: str, labels: Pairs, report: Report) -> Iterator[Miss]:
@@ -187,6 +184,9 @@ RULES: dict[str, Rule] = {
     "compute_capability": _compute_capability,
     "shared_memory": _bytes(lambda d: d.profile.max_shared_memory_bytes),
     "gpu_model": _gpu_model,
+    "gpu_models": _gpu_models,
+    # A client turns it into `memory` before it sends anything.
+    "gpu_share": lambda *_: (Miss("a part of a GPU that is not in bytes"),),
     "labels": _labels,
     "python": _python,
     "packages": _packages,

@@ -1,4 +1,4 @@
-"""Sizes and durations, as people write and read them."""
+"""Sizes as people write them, and sizes and durations as they read them."""
 
 import math
 import re
@@ -11,19 +11,9 @@ _BYTES = {"b": 1} | {
     for power, prefix in enumerate("kmgt", 1)
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
-_SECONDS = {"": 1.0, "ms": 0.001} | {
-    word: size
-    for words, size in (
-        ("s sec second seconds", 1),
-        ("m min minute minutes", 60),
-        ("h hour hours", 3600),
-        ("d day days", 86400),
-    )
-    for word in words.split()
-}
 
 
-def _is_number(value: object) -> bool:
+def is_number(value: object) -> bool:
     return hasattr(value, "__float__") and not isinstance(value, bool)
 
 
@@ -33,26 +23,11 @@ def parse_bytes(value: object, what: str) -> int:
     if isinstance(value, str):
         if (found := _QUANTITY.fullmatch(value)) and found[2].lower() in _BYTES:
             size = float(found[1]) * _BYTES[found[2].lower()]
-    elif _is_number(value) and float(value).is_integer():  # type: ignore[arg-type]
+    elif is_number(value) and float(value).is_integer():  # type: ignore[arg-type]
         size = float(value)  # type: ignore[arg-type]
     if not 0 <= size <= 1 << 53:
         raise InvalidValue(f"{what}: {value!r} is not a size. Give a unit, as in 20GiB or 512MB.")
     return math.ceil(size)
-
-
-def parse_seconds(value: object, what: str) -> float:
-    """A positive number of seconds, or text such as "90s", "15m", "2h" and "7d"."""
-    seconds = math.nan
-    if isinstance(value, str):
-        if (found := _QUANTITY.fullmatch(value)) and found[2].lower() in _SECONDS:
-            seconds = float(found[1]) * _SECONDS[found[2].lower()]
-    elif _is_number(value):
-        seconds = float(value)  # type: ignore[arg-type]
-    if not 0 < seconds <= 1e10:
-        raise InvalidValue(
-            f"{what}: {value!r} is not a positive duration, such as 90 (seconds), 15m, 2h or 7d."
-        )
-    return seconds
 
 
 def show_bytes(size: int) -> str:

@@ -12,7 +12,7 @@ from moorage_protocol.capabilities.device_profile import DeviceProfile
 from moorage_protocol.capabilities.engine_features import (
     BackendMechanismCapabilities,
 )
-from moorage_protocol.capabilities.gpu_catalog import GPU_NAMES, simulated_device
+from moorage_protocol.capabilities.gpu_catalog import GPU_NAMES, card_named, simulated_device
 from moorage_protocol.capabilities.needs import read_count, read_labels, read_text
 from moorage_protocol.capabilities.weight_formats import (
     WeightLoweringCapability,
@@ -20,7 +20,8 @@ from moorage_protocol.capabilities.weight_formats import (
 )
 from moorage_protocol.capabilities.worker_report import Device, Report
 from moorage_protocol.errors import InvalidValue, unknown
-from moorage_protocol.format.units import parse_bytes, parse_seconds, show_bytes
+from moorage_protocol.format.durations import parse_seconds
+from moorage_protocol.format.units import parse_bytes, show_bytes
 from moorage_protocol.limits import MIB
 from moorage_protocol.model.pools import LABEL, Pool
 from moorage_protocol.record import Record
@@ -109,12 +110,14 @@ def _mechanisms(profile: DeviceProfile) -> BackendMechanismCapabilities:
 
 
 def _device(gpu: str, memory: int) -> Device:
-    cards = {name: simulated_device(name) for name in GPU_NAMES}
-    if card := (cards | {card.model.lower(): card for card in cards.values()}).get(gpu.lower()):
+    if name := card_named(gpu):
+        card = simulated_device(name)
         memory = memory or card.memory
         return replace(card, simulated=False, memory=memory, mechanisms=_mechanisms(card.profile))
     if gpu and not memory:
-        raise InvalidValue(f"{unknown('GPU', gpu, cards)} For another, give its memory too.")
+        raise InvalidValue(
+            f"unknown GPU {gpu!r}. Give its memory too, or choose from: {', '.join(GPU_NAMES)}."
+        )
     profile = DeviceProfile.conservative("cuda" if gpu else "numpy")
     return Device(gpu or "CPU", profile, _mechanisms(profile), memory, gpu=bool(gpu))
 

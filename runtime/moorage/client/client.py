@@ -24,6 +24,7 @@ from moorage.client.connection.io_thread import ClientConnection
 from moorage.client.display import ActiveJobs, Jobs, Pools, Sessions, Tenants, Workers
 from moorage.client.jobs import batches, pickling
 from moorage.client.jobs.arrays import JobArray, read_indices
+from moorage.client.jobs.cluster_needs import sized
 from moorage.client.jobs.job import Job
 from moorage.client.jobs.object_ref import ObjectRef
 from moorage.client.jobs.options import Given, Options, read_tags, several
@@ -356,6 +357,7 @@ class Client(Executor):
     def explain(self, needs: Needs | str | None = None) -> Explanation:
         """A dry run: which workers could run a job with these needs, and why others could not."""
         wanted = self._sender.options.needs if needs is None else read_needs(needs)
+        wanted = sized(wanted, self._connection)
         explanation = self._connection.ask(m.GetExplanation(needs=wanted)).explanation
         assert explanation
         return explanation

@@ -27,6 +27,7 @@ from moorage.store.tables.finished_records import FinishedJob
 from moorage_protocol import limits
 from moorage_protocol.errors import InvalidValue, PayloadError
 from moorage_protocol.format.dates import show_time
+from moorage_protocol.format.text import normal
 from moorage_protocol.model.views import (
     FINAL_STATES,
     JOB_STATES,
@@ -102,7 +103,7 @@ def find(records: Records, name: str, scope: str, session: bool = False) -> Job 
 
     With a `scope`, the jobs of other tenants do not exist.
     """
-    live, part = records.cluster.state.jobs, name.strip().lower()
+    live, name, part = records.cluster.state.jobs, normal(name), name.strip().lower()
 
     def visible(job_id: str) -> Job | FinishedJob | None:
         found = live.get(job_id) or records.finished_jobs.get(job_id)
@@ -113,7 +114,7 @@ def find(records: Records, name: str, scope: str, session: bool = False) -> Job 
     ids = [job for job in live if job.startswith(part) or job.endswith(part)] if part else []
     ids += records.finished_jobs.ids_like(part, 100 if scope else 5) if part else []
     named = (records.cluster.sessions.live if session else live).values()
-    same = [job.work.id for job in named if job.work.name == name and not job.work.session]
+    same = [job.work.id for job in named if normal(job.work.name) == name and not job.work.session]
     ids = [*filter(visible, same)] or [*filter(visible, ids)]
     if len(ids) == 1:
         return find(records, ids[0], scope)
@@ -218,17 +219,18 @@ def _status(records: Records, scope: str) -> Status:
 def _jobs(records: Records, asked: m.GetJobs, scope: str) -> tuple[tuple[JobInfo, ...], int]:
     """The newest jobs that match, and where to go on from, or 0 if there are no more."""
     before, limit, tags = asked.before or 1 << 62, min(asked.limit, _PAGE), set(asked.tags)
+    wanted_name, wanted_user = normal(asked.name), normal(asked.user)
 
     def wanted(state: str, name: str, user: str) -> bool:
         return (
-            asked.name in ("", name)
-            and asked.user in ("", user)
+            (not wanted_name or wanted_name == normal(name))
+            and (not wanted_user or wanted_user == normal(user))
             and (not asked.states or state in asked.states or UNFETCHED in asked.states)
         )
 
     def has_rest(work: Work) -> bool:
         is_kind = work.terms is not None or not asked.sessions
-        return is_kind and tags.issubset(work.tags) and scope in ("", work.tenant)
+        return is_kind and tags.issubset(map(normal, work.tags)) and scope in ("", work.tenant)
 
     found: dict[int, Job | FinishedJob] = {}
     floor = 0

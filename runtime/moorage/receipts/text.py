@@ -13,6 +13,7 @@ from moorage.receipts.leaves import Environment
 from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.errors import PayloadError
 from moorage_protocol.format.dates import utc
+from moorage_protocol.format.text import is_one_line
 from moorage_protocol.format.units import show_seconds
 from moorage_protocol.model.explanations import RULES, model_text, plural
 from moorage_protocol.model.process_spec import decode_launch
@@ -92,4 +93,4 @@ def lines_of(content: ReceiptFile) -> Iterator[str]:
         yield from [""] * bool(number)
         for name, text in (*_what_ran(job), *_what_came(job)):
             # A name must not pass for a line of its own.
-            yield f"{name:13}{text if text.isprintable() else ascii(text)[1:-1]}"
+            yield f"{name:13}{text if is_one_line(text) else ascii(text)[1:-1]}"

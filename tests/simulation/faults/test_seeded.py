@@ -67,7 +67,7 @@ def test_a_gang_of_unlike_devices_counts_each_against_the_quota(tmp_path):
     terms = CoordinatorConfig(lease=5, tenants=(("ants", Allowance(memory=55 * limits.GIB)),))
     world = World(tmp_path, 0, machines, terms)
     world.clock.run(200)
-    jobs = [world.submit(needs=Needs(gpus=gpus), ms=1000).id for gpus in (2, 0)]
+    jobs = [world.submit(needs=Needs(gpus=gpus), ms=1000).id for gpus in (2, None)]
     world.clock.run(500)
     assert list(world.oracle.record.waiting) == jobs[1:]
     world.clock.run(4000)

@@ -29,8 +29,11 @@ from moorage.store.signing import signed_heads
 from moorage.store.tables.finished_records import FinishedJob
 from moorage_protocol.capabilities.gpu_catalog import simulated_device
 from moorage_protocol.capabilities.matching import match, match_amounts
+from moorage_protocol.capabilities.need_spellings import OTHER_NAMES
 from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.errors import ConnectionRefused, InvalidValue, PayloadError
+from moorage_protocol.format.durations import parse_seconds
+from moorage_protocol.format.times import parse_start, parse_time
 from moorage_protocol.host.daemon_config import CoordinatorConfig
 from moorage_protocol.model.keys import Key
 from moorage_protocol.model.ranges import Entry
@@ -45,9 +48,35 @@ from tests.simulation.fuzz.conversation import Conversation
 from tests.support.fleets import report
 
 encode = msgspec.msgpack.encode
-_WORDS = (*Needs.__struct_fields__, "cc", "cpu", "label", "package", "torch", "sm_", "bf16:dense")
-_SIGNS = ("=", ",", ">=", "==", "~=", "<", "!", ".", "x", "*", " ", ":", "e", "-")
+_WORDS = (
+    *Needs.__struct_fields__,
+    *OTHER_NAMES,
+    "gres",
+    "h100",
+    "gpu:",
+    "package",
+    "torch",
+    "sm_",
+    "bf16:dense",
+)
+_SIGNS = ("=", ",", ">=", "==", "~=", "<", "!", "|", ".", "x", "*", " ", ":", "e", "-")
 _AMOUNTS = ("0", "1", "3", "8", "90", "9" * 30, "9" * 5000, "GiB", "G", "inf", "nan", "²", "٣")
+_OF_TIMES = (
+    "2026-1-5",
+    "9999-12-31",
+    "0001",
+    "12",
+    "00",
+    ":30",
+    "h",
+    "M",
+    "T",
+    "P",
+    "pm",
+    "Z",
+    "+",
+)
+_OF_TIMES += (" ago", "months", "now", "today", "may ", "W01", "y")
 _H100 = report("h100", text=True, packages=(("torch", "2.4"),))
 
 
@@ -229,6 +258,16 @@ def needs(data, dir):
     assert all(map(str, (given, *match(given, _H100), *match_amounts(given, _H100))))
 
 
+def times(data, dir):
+    """A value is read as a finite number, or refused in words."""
+    choices = Choices(data)
+    pieces = (*_AMOUNTS, *_SIGNS, *_OF_TIMES, *_OF_TIMES)
+    text = "".join(choices.pick(pieces) for _ in range(choices.below(8)))
+    for read in (parse_seconds, parse_time, parse_start):
+        with contextlib.suppress(InvalidValue):
+            assert 0 <= read(text, "it") < 1 << 53
+
+
 def options(data, dir):
     """What people type for an array, a start time and `retry_on`."""
     choices = Choices(data)
@@ -243,4 +282,4 @@ def options(data, dir):
 
 
 _ALL = coordinator, connection, transfers, log, checkpoint, receipt, prices, payload, needs, options
-TARGETS = {f.__name__: f for f in _ALL}
+TARGETS = {f.__name__: f for f in (*_ALL, times)}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from moorage.settings import read_toml
-from moorage_protocol.capabilities.rules import words_naming
+from moorage_protocol.capabilities.card_names import words_naming
 from moorage_protocol.capabilities.worker_report import Device
 from moorage_protocol.errors import InvalidValue, unknown
 from moorage_protocol.record import Count, Record

@@ -102,7 +102,7 @@ def state(
 ) -> None:
     """Show the cluster as it was: workers, the queue with its reasons, sessions and tenants."""
     from moorage.audit.reports.state_at import known_until, moment
-    from moorage.audit.time_ranges import parse_time
+    from moorage_protocol.format.times import parse_time
 
     point = {}
     if at is not None:

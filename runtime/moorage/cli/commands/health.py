@@ -8,7 +8,7 @@ import typer
 from moorage.cli.flags import UNSET, ClusterFlags, Json, Option
 from moorage.cli.printing import print_json
 from moorage_protocol.errors import DirectoryError
-from moorage_protocol.format.units import parse_seconds
+from moorage_protocol.format.durations import parse_seconds
 from moorage_protocol.host.liveness import last_beats
 
 

@@ -11,7 +11,7 @@ from moorage.cli.following import print_output, show_output
 from moorage.cli.printing import plain, print_json
 from moorage.client.jobs.output import OutputReader
 from moorage_protocol.errors import Error, InvalidValue
-from moorage_protocol.format.units import parse_seconds
+from moorage_protocol.format.durations import parse_seconds
 from moorage_protocol.model.explanations import plural
 from moorage_protocol.model.views import JOB_STATES
 from moorage_protocol.wire.messages import GetJob

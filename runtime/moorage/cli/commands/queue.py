@@ -98,7 +98,7 @@ def _change(cluster: ClusterFlags, names: list[str], json: bool, **terms: object
     """Of an array, the jobs that have finished are left out, and those that cannot take it."""
     fits_running = terms.keys() <= {"timeout", "retries", "throttle"} or terms == {"hold": False}
     with cluster.client() as client:
-        update, changed = update_of("-", terms), Jobs()
+        update, changed = update_of("-", terms, client._connection), Jobs()
         for name in names:
             infos = flags.named_jobs(client, [name])
             if infos[0].array == name.strip().lower():

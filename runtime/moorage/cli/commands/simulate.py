@@ -15,7 +15,8 @@ from moorage import settings
 from moorage.cli.flags import UNSET, ClusterFlags, Json, Option
 from moorage.cli.printing import plain, print_json, progress_bar
 from moorage_protocol.errors import Error, InvalidValue, unknown
-from moorage_protocol.format.units import parse_bytes, parse_seconds
+from moorage_protocol.format.durations import parse_seconds
+from moorage_protocol.format.units import parse_bytes
 from moorage_protocol.host.state_dir import Home
 from moorage_protocol.model.events import Routing
 from moorage_protocol.model.tenants import OTHERS, Allowance

@@ -10,7 +10,7 @@ from moorage.cli.flags import UNSET, ClusterFlags, Json, Option
 from moorage.cli.printing import print_json, print_table
 from moorage.client.client import Client
 from moorage.client.display import ActiveJobs
-from moorage_protocol.format.units import parse_seconds
+from moorage_protocol.format.durations import parse_seconds
 
 _REFRESH_SECONDS = 2.0
 

@@ -14,6 +14,7 @@ from moorage.client.jobs.options import StrPath
 from moorage.settings import read_name
 from moorage_protocol.capabilities.needs import read_text
 from moorage_protocol.errors import Error, InvalidValue, unknown
+from moorage_protocol.format.text import normal
 from moorage_protocol.host import private_paths
 from moorage_protocol.model.keys import Key, Role
 from moorage_protocol.model.views import KeyInfo, KeyRing
@@ -91,6 +92,11 @@ class Keys:
     def revoke(self, name: str) -> KeyInfo:
         """Its connections end at once, and its workers are lost. Jobs that it submitted go on."""
         valid = {info.name: info.public for info in self.list()}
+        name = (
+            name
+            if name in valid
+            else {normal(each): each for each in valid}.get(normal(name), name)
+        )
         if name not in valid:
             raise unknown("key", name, valid) if valid else InvalidValue("there are no keys")
         ring = self._ask(m.RevokeKey(valid[name]))

@@ -32,6 +32,7 @@ from moorage_protocol import codec, limits
 from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.chats import ANY_SEED, Ask, Opening
 from moorage_protocol.errors import InvalidValue
+from moorage_protocol.format.text import is_one_line, normal
 from moorage_protocol.ids import key_digest, new_id
 from moorage_protocol.model.environments import environment_key
 from moorage_protocol.model.inference import Serving
@@ -74,7 +75,7 @@ def _method(name: str) -> pickling.Pickled:
 
 
 def _printable(name: str) -> str:
-    return (name if name.isprintable() else ascii(name))[:256]
+    return (normal(name) if is_one_line(name) else ascii(name))[:256]
 
 
 def _in_order(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:

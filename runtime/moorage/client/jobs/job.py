@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 from moorage.client.connection.io_thread import ClientConnection
 from moorage.client.connection.remote_payloads import RemoteFiles
 from moorage.client.jobs import downloads, outcomes, output, suspending
+from moorage.client.jobs.cluster_needs import sized
 from moorage.client.jobs.future import LightFuture
 from moorage.client.jobs.terms import Terms, read_needs, update_of
 from moorage_protocol.codec import Pointer
@@ -286,7 +287,7 @@ class Job(LightFuture[T], Pointer):
         A job that runs takes only the last three. `timeout=None` lifts its limit.
         """
         self.accepted()
-        return self._connection.ask(update_of(self.id, terms)).jobs[0]
+        return self._connection.ask(update_of(self.id, terms, self._connection)).jobs[0]
 
     def suspend(self) -> JobInfo:
         """Freeze a job that runs, and wait until its GPU is free. It stays so until `resume`."""
@@ -317,7 +318,8 @@ class Job(LightFuture[T], Pointer):
 
     def _again(self, needs: object, check: bool) -> "Job[T]":
         job: Job[T] = Job(self._connection, new_id(), self.name, awaited=False)
-        asked = m.Rerun(self.id, job.id, check, None if needs is None else read_needs(needs))
+        wanted = None if needs is None else sized(read_needs(needs), self._connection)
+        asked = m.Rerun(self.id, job.id, check, wanted)
         self._connection.post(self._connection.protocol.rerun, asked, job)
         if not job.accepted():
             job.result()

@@ -11,13 +11,14 @@ from typing import Any, Literal, TypedDict, get_args
 from moorage.client.code import shipped
 from moorage.client.environments.declarations import project_file
 from moorage.client.jobs.job import Job
-from moorage.client.jobs.terms import read_needs, read_priority, read_start
+from moorage.client.jobs.terms import read_needs, read_priority
 from moorage.settings import read_secret_name
 from moorage_protocol import limits
 from moorage_protocol.capabilities.kernel_requirements import RequiredCapabilities
-from moorage_protocol.capabilities.needs import Needs, read_count, read_flag, read_text
+from moorage_protocol.capabilities.needs import Needs, read_count, read_flag, read_text, read_title
 from moorage_protocol.errors import InvalidValue, unknown
-from moorage_protocol.format.units import parse_seconds
+from moorage_protocol.format.durations import parse_seconds
+from moorage_protocol.format.times import parse_start
 from moorage_protocol.model.work import Recovery
 from moorage_protocol.payloads.file_bundle import is_inside
 
@@ -31,7 +32,7 @@ class Given(TypedDict, total=False):
 
     needs: Needs | RequiredCapabilities | Mapping[str, object] | str | None
     retries: int | None
-    timeout: float | str | None
+    timeout: float | timedelta | str | None
     priority: int | None
     preemptible: bool | None
     key: str | None
@@ -50,7 +51,7 @@ class Given(TypedDict, total=False):
     after: Jobs | None
     after_any: Jobs | None
     retry_on: Failure | Iterable[Failure] | None
-    grace: float | str | None
+    grace: float | timedelta | str | None
     hold: bool | None
     start_at: datetime | timedelta | str | None
     outputs: StrPath | Iterable[StrPath] | None
@@ -61,8 +62,8 @@ class Given(TypedDict, total=False):
     health: str | None
     recovery: Recovery | None
     checkpoint_every: int | None
-    checkpoint_after: float | str | None
-    idle_timeout: float | str | None
+    checkpoint_after: float | timedelta | str | None
+    idle_timeout: float | timedelta | str | None
 
 
 def several(value: Any) -> list[Any]:
@@ -77,7 +78,7 @@ def _key(value: object, option: str) -> str:
 
 def read_tags(value: object, option: str = "tags") -> tuple[str, ...]:
     items = [f"{k}={v}" for k, v in value.items()] if isinstance(value, Mapping) else value
-    tags = sorted({read_text(tag, option) for tag in several(items)})
+    tags = sorted({read_title(tag, option) for tag in several(items)})
     if len(tags) > limits.TAGS:
         raise InvalidValue(f"{option}: a job takes at most {limits.TAGS}")
     return tuple(tags)
@@ -242,7 +243,7 @@ _READERS: dict[str, Callable[[Any, str], object]] = {
     "preemptible": read_flag,
     "key": _key,
     "wait": read_flag,
-    "name": read_text,
+    "name": read_title,
     "tags": read_tags,
     "cwd": _path,
     "env": read_env,
@@ -258,7 +259,7 @@ _READERS: dict[str, Callable[[Any, str], object]] = {
     "retry_on": _failures,
     "grace": _grace,
     "hold": read_flag,
-    "start_at": read_start,
+    "start_at": parse_start,
     "outputs": _outputs,
     "inputs": _inputs,
     "detached": read_flag,

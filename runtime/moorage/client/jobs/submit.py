@@ -7,6 +7,7 @@ from typing import Any
 from moorage.client.connection.gathering import Repetition
 from moorage.client.connection.io_thread import ClientConnection
 from moorage.client.jobs.build_request import Packer
+from moorage.client.jobs.cluster_needs import sized
 from moorage.client.jobs.job import Job
 from moorage.client.jobs.launch import Launch
 from moorage.client.jobs.options import Options
@@ -35,6 +36,8 @@ class Sender:
 
     def changed(self, given: Mapping[str, object]) -> "Sender":
         options = self.options.changed(given)
+        if options.needs.gpu_share:
+            options = dataclasses.replace(options, needs=sized(options.needs, self.connection))
         if {"after", "after_any", "inputs"} & given.keys():
             inputs = [(name, self._whole(job)) for name, job in options.inputs]
             options = dataclasses.replace(

@@ -152,8 +152,8 @@ class JobControl:
     def _changes(self, job: Job, asked: m.Rerun) -> dict[str, object]:
         """To its needs. A check stays on the same model of device, unless it is told otherwise."""
         given = asked.needs.given() if asked.needs else {}
-        if given.keys() & {"gpu", "gpu_model", "compute_capability"}:
-            return {"gpu": None, "gpu_model": None, "compute_capability": None} | given
+        if given.keys() & (of_card := ("gpu", "gpu_model", "gpu_models", "compute_capability")):
+            return dict.fromkeys(of_card) | given
         if not asked.check or (placed := job.attempts[-1].placed).hold == "host":
             return given
         device, work = self._state.reports[placed.report].device, job.work

@@ -17,7 +17,7 @@ from moorage_protocol.capabilities.worker_report import Report
 from moorage_protocol.format.units import show_bytes
 from moorage_protocol.model.work import Gang, gang_of
 
-_DECLARED = "gpu", "gpu_model", "labels"
+_DECLARED = "gpu", "gpu_model", "gpu_models", "labels"
 _OF_CARD = "compute_capability", "shared_memory", "f16", "bf16", "f64", "tensor_ops"
 _ANY = 1 << 60
 

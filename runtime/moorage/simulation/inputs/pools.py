@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from moorage.core.state.records import State
 from moorage_protocol.capabilities.worker_report import Report
 from moorage_protocol.errors import InvalidValue
-from moorage_protocol.format.units import parse_seconds, show_seconds
+from moorage_protocol.format.durations import parse_seconds
+from moorage_protocol.format.units import show_seconds
 from moorage_protocol.host.pool_settings import read_pools
 from moorage_protocol.limits import GIB
 from moorage_protocol.model import events as e

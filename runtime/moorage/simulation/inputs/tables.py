@@ -7,10 +7,10 @@ import re
 from collections.abc import Collection, Iterator
 from decimal import Decimal
 
-from moorage.audit.time_ranges import date_micros
 from moorage.simulation.clock import SECOND
 from moorage_protocol.errors import InvalidValue
-from moorage_protocol.format.units import parse_seconds
+from moorage_protocol.format.durations import parse_seconds
+from moorage_protocol.format.times import date_micros
 
 _DELIMITERS = ",;\t|"
 _PREAMBLE = 20

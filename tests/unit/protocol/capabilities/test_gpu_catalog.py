@@ -45,9 +45,9 @@ def test_cards_differ_where_the_real_ones_do():
     assert shared == [49152, 98304, 65536, 166912, 232448]
 
 
-def test_an_unknown_name_gets_a_suggestion_and_the_list():
-    with pytest.raises(ValueError, match=r"'rtx-4090'\. Did you mean 'rtx4090'\? .*p100.*h200"):
-        simulated_device("rtx-4090")
+def test_an_unknown_name_gets_the_list():
+    with pytest.raises(ValueError, match=r"'rtx-5090'\. Known GPUs: p100.*h200"):
+        simulated_device("rtx-5090")
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from moorage_protocol.capabilities import (
 )
 from moorage_protocol.capabilities.engine_offers import EngineNeed, EngineOffer
 from moorage_protocol.capabilities.matching import ALL_RULES, match, match_amounts
-from moorage_protocol.format.units import parse_seconds
+from moorage_protocol.format.durations import parse_seconds
 from moorage_protocol.limits import GIB
 from moorage_protocol.record import digest_of
 from tests.support.fleets import report
@@ -27,7 +27,8 @@ EVERYTHING = Needs.parse(
     "grouped_operations=relu2,weight_residencies=windowed,state_residencies=paged,"
     "weight_lowerings=bf16:dense,persistent_cache,output_observation,activation_inspection,"
     "prompt_cache,exact_completion,cc=9.0,shared_memory=200K,gpu_model=h100,label=zone=a,"
-    "python=3.12,package=torch>=2.4,<3,cuda,compile_targets=sm_70,isolation=landlock,guest"
+    "python=3.12,package=torch>=2.4,<3,cuda,compile_targets=sm_70,isolation=landlock,guest,"
+    "gpu_models=h100,gpu_models=t4"
 ).replace(kernel=launch().kernel, environment=(("python", "3.12"),), engine=EngineNeed("e", "gguf"))
 
 
@@ -107,13 +108,15 @@ def test_any_text_is_read_or_refused_clearly(pieces):
 def test_every_need_has_a_rule_and_each_miss_is_listed():
     amounts = {"memory", "cpus", "host_memory", "gpus", "same_host", "processes", "mixed_models"}
     assert {*ALL_RULES, *amounts} == set(Needs.__struct_fields__)
-    assert set(RequiredCapabilities.__struct_fields__) <= set(ALL_RULES) == set(EVERYTHING.given())
+    assert set(RequiredCapabilities.__struct_fields__) <= set(ALL_RULES)
+    assert set(ALL_RULES) == {*EVERYTHING.given(), "gpu_share"}
+    assert match(Needs(gpu_share=0.5), report("h100"))
     bare = msgspec.structs.replace(report(), owner_only=True)
     bare = msgspec.structs.replace(bare, device=msgspec.structs.replace(bare.device, f64=False))
     for need, value in EVERYTHING.given().items():
         assert match(Needs(**{need: value}), bare), need
     # A workgroup's axes and their product are two misses, and `gpu` and `kernel` make one.
-    assert len(match(EVERYTHING, bare)) == len(ALL_RULES)
+    assert len(match(EVERYTHING, bare)) == len(EVERYTHING.given())
 
 
 def test_a_report_that_offers_everything_is_granted():

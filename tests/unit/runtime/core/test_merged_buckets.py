@@ -45,7 +45,7 @@ def play(seed, restores=False):
             cpus=draw.randrange(4),
             host_memory=draw.randrange(70 * GIB),
             python=f">=3.{n % 10}.{n}",
-            gpus=draw.choice([0, 0, 0, 2]),
+            gpus=draw.choice([None, None, None, 2]),
         )
         core.submit(f"j{n}", needs, wait=True, priority=draw.randrange(3))
         most = max(most, len(core.cluster.queue.all()))

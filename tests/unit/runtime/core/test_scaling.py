@@ -296,7 +296,7 @@ def test_needs_quotas_and_models_are_judged_by_the_pools_too():
         ({"price": "$2"}, "is not a plain number"),
         ({"price": float("nan")}, "is not a plain number"),
         ({"gpus": 2}, "say which they are"),
-        ({"gpu": "h10O"}, "Did you mean 'h100'. For another, give its memory"),
+        ({"gpu": "h10O"}, "unknown GPU 'h10O'. Give its memory too, or choose from: p100"),
         ({"gpu": "Tesla T4", "memory": 16}, "16 is only 16 B. Give a unit"),
         ({"idle_timeout": "5m"}, "idle'?[.?]$"),
         ({"idel": "5m"}, "idle"),
