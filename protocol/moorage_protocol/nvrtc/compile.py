@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import Counter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -12,7 +13,6 @@ from moorage_protocol.nvrtc.errors import CompileError, NoCompiler
 from moorage_protocol.nvrtc.ptx import FOLDER, Module, SourceLine, demangled
 from moorage_protocol.nvrtc.source import Source
 from moorage_protocol.nvrtc.stub_headers import HOST_HEADERS
-from moorage_protocol.nvrtc.tokens import without_comments
 
 _PRELUDE = "__moorage_prelude.h"
 _DEFINES = "<defines>"
@@ -50,7 +50,6 @@ def _attempt(
 ) -> binding.NvrtcOutput:
     lines = [
         kernel_parameters.PROBE,
-        "#define CUDART_VERSION {}{:02}0".format(*binding.version()),
         stand_ins,
         f'#line 1 "{_DEFINES}"',
         *(f"#define {name} {' '.join(body.splitlines())}" for name, body in source.defines),
@@ -74,15 +73,16 @@ def _compiles(header: str) -> bool:
 
 
 def translate(source: Source, target: str, names: list[str], *options: str) -> Translation:
-    """Compiles for `sm_XX` or `compute_XX`: all of the source, or else its device code."""
+    """Compiles for `sm_XX` or `compute_XX`: the source as it is, or else its device code."""
     flags = [*options, "-Xptxas=-v"]
-    launches = any("<<<" in without_comments(text) for text in source.files.values())
-    if not launches and (whole := _attempt(source, [f"-arch={target}", *flags], names)).ok:
-        return Translation(whole, False)
+    if (whole := _in_any_mode(source, target, flags, names, "")).output.ok:
+        return whole
     code = DeviceCode(source, _compiles)
+    version = "#define CUDART_VERSION {}{:02}0\n".format(*binding.version())
     causes: list[str] = []
     while True:
-        output, linking, _ = _in_any_mode(code.source(), target, flags, names, code.stand_ins())
+        stand_ins = version + code.stand_ins()
+        output, linking, _ = _in_any_mode(code.source(), target, flags, names, stand_ins)
         if output.ok:
             break
         errors = [(error, _place_of(source, error)) for error in _errors_in(output.log)]
@@ -138,10 +138,10 @@ def plain_kernels(source: Source, architecture: int) -> list[str]:
     functions = Module(output.ptx, source.files).functions
     own = sorted((f.place, name) for name, f in functions.items() if f.kernel and f.place)
     plain = [(demangled(symbol)[0], place) for place, symbol in own if not demangled(symbol)[1]]
-    taken = [name for name, _ in plain]
-    taken += [t.pattern.partition("<")[0] for t in kernel_names.templates(source)]
+    taken = Counter(name for name, _ in plain)
+    taken.update(t.pattern.partition("<")[0] for t in kernel_names.templates(source))
     compiled = (
-        kernel_names.with_parameters(source, name, place) if taken.count(name) > 1 else name
+        kernel_names.with_parameters(source, name, place) if taken[name] > 1 else name
         for name, place in plain
     )
     return list(dict.fromkeys([*compiled, *failed]))
@@ -193,7 +193,8 @@ def _explain(
         detail = blocks[0].partition("error: ")[2].partition("\n")[0] if blocks else ""
         plain = "<" not in source.name or "__moorage" in detail
         return no_such_kernel(source, target, "" if plain else detail)
-    by_line = {error.partition(": ")[0]: error for error in reversed([*causes, *last_errors])}
+    shown = [*causes[: _MOST_ERRORS // 2], *last_errors]
+    by_line = {error.partition(": ")[0]: error for error in reversed(shown)}
     errors = list(by_line.values())[::-1]
     message = "\n".join(errors[:_MOST_ERRORS])
     file = re.escape(source.file)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from moorage_protocol.nvrtc import tokens
 from moorage_protocol.nvrtc.outline import Declaration, outline
-from moorage_protocol.nvrtc.tokens import Group, Macro, words_of
+from moorage_protocol.nvrtc.tokens import Macro, words_of
 from moorage_protocol.record import Pairs
 
 Span = tuple[str, int, int]  # A file, and offsets in it.
@@ -24,13 +24,16 @@ class Dependencies:
         self.macros: dict[str, Macro] = {}
         given = tokens.read("".join(f"#define {name} {body}\n" for name, body in defines))
         for text in (given, *self.texts.values()):
-            for name, parts, _, _ in text.directives:
+            for name, parts, *_ in text.directives:
                 if name == "define" and parts:
                     self.macros.setdefault(parts[0], Macro()).add(parts[1:])
-        for macro in self.macros.values():
-            for inner in (self.macros[w] for w in self.expanded(macro.words) if w in self.macros):
-                macro.declares |= inner.declares
-                macro.names |= inner.names if inner.declares else frozenset()
+        in_code = {token.text for text in self.texts.values() for token in text.tokens}
+        for name in sorted(in_code & self.macros.keys()):
+            macro = self.macros[name]
+            inner = (self.macros[w] for w in self.expanded(macro.words) if w in self.macros)
+            for declaring in [each for each in inner if each.declares]:
+                macro.declares = True
+                macro.names |= declaring.names
         found = [d for f, text in self.texts.items() for d in outline(f, text.tokens, self.macros)]
         # What is included in the middle of a declaration is a part of that one.
         inside = (self._included(d.file, d.start, d.end) for d in found if d.kind != "unsplit")
@@ -48,6 +51,12 @@ class Dependencies:
                 self.named[name].append(declaration)
         groups = (group for text in self.texts.values() for group in text.groups)
         self.tested = {macro for group in groups for macro in group.tested}
+        self.in_std = {
+            name.text
+            for text in self.texts.values()
+            for scope, _, name in zip(text.tokens, text.tokens[1:], text.tokens[2:], strict=False)
+            if scope.text == "std"
+        }
         self._words = functools.cache(self._words_in)
 
     def expanded(self, words: Iterable[str]) -> set[str]:
@@ -94,40 +103,11 @@ class Dependencies:
                     queue += self._words(*span) - seen
         return reached, seen
 
-    def undecided(self, spans: Collection[Span], words: set[str]) -> Iterator[tuple[str, Span]]:
-        """The macros that select among that code or those words' definitions, each with its #if.
-
-        Only those that the source leaves for something else to define.
-        """
-        used = {file for file, _, _ in spans}
-        used |= {file for file, text in self.texts.items() if words & self._defined(file, 0, None)}
-        waiting = [(file, group) for file, text in self.texts.items() for group in text.groups]
-        defaults = {m for f, g in waiting for m in g.tested & self._defined(f, g.start, g.end)}
-        while selecting := [(f, g) for f, g in waiting if self._selects(f, g, spans, words, used)]:
-            for file, group in selecting:
-                waiting.remove((file, group))
-                tested = self.expanded(group.tested)
-                words = words | tested
-                for name in sorted(tested):
-                    if name not in self.macros or name in defaults:
-                        yield name, (file, group.start, group.end)
-
-    def _selects(
-        self, file: str, group: Group, spans: Collection[Span], words: set[str], used: set[str]
-    ) -> bool:
-        return (
-            any(f == file and start < group.end and group.start < end for f, start, end in spans)
-            or bool(words & self._defined(file, group.start, group.end))
-            or bool(used & self._included(file, group.start, group.end))
-        )
-
-    def _defined(self, file: str, start: int, end: int | None) -> set[str]:
-        inside = (d for d in self.texts[file].directives if start <= d.start < (end or d.end))
-        return {d.parts[0] for d in inside if d.name in ("define", "undef") and d.parts}
-
     def _included(self, file: str, start: int, end: int) -> set[str]:
         found: set[str] = set()
-        queue = [i.header for i in self.texts[file].includes if start <= i.start < end]
+        own = self.texts[file].includes
+        first, last = (bisect.bisect_left(own, at, key=lambda i: i.start) for at in (start, end))
+        queue = [include.header for include in own[first:last]]
         for header in queue:
             if header in self.texts and header not in found:
                 found.add(header)

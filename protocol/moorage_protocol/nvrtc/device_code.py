@@ -6,11 +6,12 @@ first: a call of it then fails, instead of finding another overload.
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 
 from msgspec.structs import replace
 
-from moorage_protocol.nvrtc import host_headers, stub_headers
+from moorage_protocol.nvrtc import conditions, host_headers, stub_headers
 from moorage_protocol.nvrtc.dependencies import Span, dependencies_of, remaining
 from moorage_protocol.nvrtc.errors import CompileError
 from moorage_protocol.nvrtc.outline import Declaration
@@ -32,7 +33,7 @@ class DeviceCode:
         kernels = [d for d in code.declarations if code.is_kernel(d)]
         name = re.findall(r"\w+", re.split("[<(]", source.name)[0])[-1:]
         by_macro = [d for d in kernels if name and d.names & code.macros.keys()]
-        self._kernels = [d for d in kernels if d.names & {*name}] or by_macro or kernels
+        self._kernels = {*([d for d in kernels if d.names & {*name}] or by_macro or kernels)}
         self._without: set[Span] = {
             (d.file, d.start, d.end) for d in code.declarations if d.kind == "instantiation"
         }
@@ -48,6 +49,7 @@ class DeviceCode:
             and host_headers.is_known(header, include.quoted)
             and (host_headers.is_standard(header) or not compiles(header))
         ]
+        self._absent = set(self.headers_left_out)
         self._follow_names()
 
     def _follow_names(self) -> None:
@@ -65,31 +67,41 @@ class DeviceCode:
 
     def source(self) -> Source:
         """Everything that stays is in its old line."""
-        files = {file: self._text(file, text) for file, text in self._source.files.items()}
+        by_file: dict[str, list[Declaration]] = defaultdict(list)
+        for declaration in self._code.declarations:
+            by_file[declaration.file].append(declaration)
+        files = {f: self._text(f, text, by_file[f]) for f, text in self._source.files.items()}
         text = files.pop(self._source.file)
         return replace(self._source, text=text, headers=tuple(files.items()))
 
     def stand_ins(self) -> str:
         """What nvcc and the headers that are left out would have declared."""
         own = {name for d in self._kept if d.kind != "macro" for name in d.names}
+        own -= self._code.in_std  # As in `using std::forward;`.
         words = self._kept_words | self._code.tested
         return stub_headers.stand_ins(words, own | self._code.macros.keys(), self.headers_left_out)
 
-    def _text(self, file: str, text: str) -> str:
+    def _text(self, file: str, text: str, declarations: list[Declaration]) -> str:
         read = self._code.texts[file]
-        declarations = [d for d in self._code.declarations if d.file == file]
-        gone = [(d.start, d.end) for d in declarations if d not in self._kept]
-        gone += [(start, end) for name, start, end in self._without if name == file]
-        characters = list(text)
-        for start, end in gone:
-            characters[start:end] = blank(text[start:end])
-        for name, parts, start, end in read.directives:
-            if not (name == "pragma" and parts[:1] in (("unroll",), ("nounroll",), ("omp",))):
+        characters = list(blank(text))
+        at = 0
+        for d in declarations:
+            characters[at : d.start] = text[at : d.start]
+            at = d.end
+            for _, start, end in remaining(d, self._without) if d in self._kept else ():
                 characters[start:end] = text[start:end]
-        for header, _, start, end in read.includes:
-            is_inside = any(first < start < last for first, last in gone)
-            if header in self.headers_left_out or is_inside:
+        characters[at:] = text[at:]
+        # An include inside a declaration goes with it.
+        unwanted = {
+            include.start
+            for include in read.includes
+            if include.header in self._absent or characters[include.start] != "#"
+        }
+        for name, parts, start, end, _ in read.directives:
+            if start in unwanted:
                 characters[start:end] = blank(text[start:end])
+            elif not (name == "pragma" and parts[:1] in (("unroll",), ("nounroll",), ("omp",))):
+                characters[start:end] = text[start:end]
         for outer in (d for d in declarations if d in self._kept):
             for d in (outer, *outer.members) if not self._is_gone(outer) else ():
                 if self._has_lost_body(d) and not self._is_gone(d):
@@ -106,18 +118,18 @@ class DeviceCode:
 
     def _at(self, place: SourceLine) -> list[tuple[Declaration, Declaration]]:
         """The declarations in that line, each after the outermost one that it is in."""
-        lines = self._source.files[place.file].split("\n")
-        start = sum(len(line) + 1 for line in lines[: place.line - 1])
-        end = start + len("".join(lines[place.line - 1 : place.line]))
+        starts = self._code.texts[place.file].line_starts[place.line - 1 : place.line + 1]
+        beyond = len(self._source.files[place.file]) + 1
+        start, end = [*starts, beyond, beyond][:2]
         return [
             (outer, d)
             for outer in self._code.declarations
-            if outer in self._kept
-            and outer.file == place.file
-            and outer.start <= end
+            if outer.file == place.file
+            and outer.start < end
             and start < outer.end
+            and outer in self._kept
             for d in (outer, *outer.members)
-            if d.start <= end and start < d.end and not self._is_gone(d)
+            if d.start < end and start < d.end and not self._is_gone(d)
         ]
 
     def is_needed(self, place: SourceLine) -> bool:
@@ -141,19 +153,22 @@ class DeviceCode:
             has_body = d.body < d.end and not self._has_lost_body(d)
             if outer in self._needed and "virtual" in d.specifiers and not has_body:
                 continue  # It has a part in the layout of its class.
+            is_operator = "operator" in self._code.expanded(d.specifiers)
+            if is_operator and d is outer and not has_body and not self._code.is_for_host(d):
+                continue  # No name shows who uses it, and a conversion could take its place.
             self._without.add((d.file, d.body if has_body else d.start, d.end))
         self._follow_names()
         return len(self._without) > before
 
-    def check_macros(self, given: Iterable[str]) -> None:
+    def check_macros(self, given: Collection[str]) -> None:
         """Raises if a header that is left out may decide an #if that the kernel depends on."""
         if all(map(host_headers.is_standard, self.headers_left_out)):
             return
-        spans = [span for d in self._needed for span in remaining(d, self._without)]
-        for macro, (file, start, _) in self._code.undecided(spans, self._needed_words):
+        needed = (d for d in self._code.declarations if d in self._needed)
+        spans = (span for d in needed for span in remaining(d, self._without))
+        for macro, (file, line) in conditions.undecided(self._code, spans, self._needed_words):
             for header in self.headers_left_out:
                 if macro not in given and host_headers.may_define(header, macro):
-                    line = self._source.files[file].count("\n", 0, start) + 1
                     raise CompileError(
                         f"{file}({line}): error: the kernel depends on the macro {macro}, which "
                         f"{header} may define, and that header was not found or is only for the "

@@ -31,7 +31,7 @@ _LIBRARIES = {
     r"cufft(Xt|w)?\.h": "CUFFT",
     r"cusparse(Lt|_v2)?\.h": "CUSPARSE",
     r"cusolver(Dn|Sp|Rf|Mg|_common)\.h": "CUSOLVER",
-    r"curand(_kernel)?\.h": "CURAND",
+    r"curand(_\w+)?\.h": "CURAND",
     r"cudnn(_frontend)?\.h": "CUDNN",
     r"(nccl|nvml|nvrtc|nvjpeg|npp\w?|cupti|cufile)\.h": "NCCL|NVML|NVRTC|NVJPEG|NPP|CUPTI|CUFILE",
     r"nvtx3/.*|nvToolsExt\w*\.h": "NVTX",

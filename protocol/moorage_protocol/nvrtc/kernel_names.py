@@ -1,11 +1,11 @@
 """Names for the kernels that one word does not name: templates and overloads."""
 
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from moorage_protocol.nvrtc.dependencies import Dependencies, dependencies_of
-from moorage_protocol.nvrtc.outline import Declaration
 from moorage_protocol.nvrtc.ptx import SourceLine
 from moorage_protocol.nvrtc.source import Source
 
@@ -17,13 +17,13 @@ _INDEX_TYPE = re.compile(r"ind|idx|int|size|offset", re.I)
 
 
 class Template(NamedTuple):
-    """`pattern` is as `gemm<T, N>`, and `instance` as `gemm<float, 4>` or empty.
+    """`pattern` is as `gemm<T, N>`, and each of `instances` as `gemm<float, 4>`.
 
-    That is the first that the source spells out, or else the one for float.
+    They are those that the source spells out, or else the one for float, if it takes only types.
     """
 
     pattern: str
-    instance: str
+    instances: tuple[str, ...]
 
 
 def without_parameters(name: str) -> str:
@@ -38,26 +38,52 @@ def address(name: str) -> str:
 
 def templates(source: Source) -> list[Template]:
     code = _dependencies(source)
+    kernels = [d for d in code.declarations if d.is_template and code.is_kernel(d)]
+    spelt = _spelt_arguments(code, {name for d in kernels for name in d.names})
     found: dict[str, Template] = {}
-    for d in (d for d in code.declarations if d.is_template and code.is_kernel(d)):
+    taken: set[str] = set()
+    for d in kernels:
         texts = code.tokens_in(d.file, d.start, d.end)
         parameters = _listed(texts[texts.index("template") + 1 :])
-        for name in sorted(d.names - code.macros.keys()) if parameters else ():
-            spelt = next(_instances(code, name), "")
+        for name in sorted(n for n in d.names if n not in code.macros) if parameters else ():
             guess = ", ".join("int" if _INDEX_TYPE.search(p[-1]) else "float" for p in parameters)
             only_types = all(p[0] in ("class", "typename") for p in parameters)
-            arguments, whole = spelt or (guess if only_types else ""), d.scope + name
+            arguments, whole = spelt.get(name) or ([guess] if only_types else []), d.scope + name
             pattern = f"{whole}<{', '.join(p[-1] for p in parameters)}>"
-            instance = arguments and f"{whole}<{arguments}>"
-            found.setdefault(whole, Template(pattern, instance))
+            # Which overload an instance belongs to is not known, so the first has them all.
+            instances = () if whole in taken else tuple(f"{whole}<{a}>" for a in arguments)
+            found.setdefault(pattern, Template(pattern, instances))
+            taken.add(whole)
     return list(found.values())
+
+
+def unlisted(source: Source, listed: Iterable[str]) -> list[SourceLine]:
+    """Where kernels may be defined that are not among `listed`.
+
+    An #if can turn one off, and a macro can hide a template.
+    """
+    code = _dependencies(source)
+    known = {re.split("[<(]", name)[0].rpartition("::")[2] for name in listed}
+    places = []
+    for d in code.declarations:
+        if d.kind in ("macro", "unsplit"):
+            words = code.expanded(code.tokens_in(d.file, d.start, d.end))
+            is_missed = {"template", "__global__"} <= words
+        else:
+            is_missed = d.body < d.end and code.is_kernel(d) and not d.names & known
+            if any(name in code.macros for name in d.names):  # Its true name is not known.
+                is_missed &= "template" in code.expanded(d.specifiers)
+        if is_missed:
+            places.append(SourceLine(d.file, code.texts[d.file].line_at(d.start)))
+    return places
 
 
 def with_parameters(source: Source, name: str, place: SourceLine) -> str:
     """The name of the overload that is defined at `place`."""
     code = _dependencies(source)
     for d in code.named.get(name.rpartition("::")[2], ()):
-        if d.parameters and d.file == place.file and _has_line(source, d, place.line):
+        first, last = map(code.texts[d.file].line_at, (d.start, d.end))
+        if d.parameters and d.file == place.file and first <= place.line <= last:
             types = map(_type_of, _listed(code.tokens_in(d.file, d.parameters, d.end)))
             return f"{name}({', '.join(types)})"
     return name
@@ -67,20 +93,18 @@ def _dependencies(source: Source) -> Dependencies:
     return dependencies_of(tuple(source.files.items()), source.defines)
 
 
-def _has_line(source: Source, declaration: Declaration, line: int) -> bool:
-    text = source.files[declaration.file]
-    return text.count("\n", 0, declaration.start) < line <= text.count("\n", 0, declaration.end) + 1
-
-
-def _instances(code: Dependencies, name: str) -> Iterator[str]:
+def _spelt_arguments(code: Dependencies, names: set[str]) -> dict[str, list[str]]:
+    """For each of these templates, the lists of arguments that mean the same in any scope."""
+    found: dict[str, dict[str, None]] = defaultdict(dict)
     for text in code.texts.values():
         for at, token in enumerate(text.tokens):
-            if token.text == name:
+            if token.text in names:
                 after = [t.text for t in text.tokens[at + 1 : at + 60]]
                 arguments = _listed(after) if after[:1] == ["<"] != after[1:2] else []
                 words = code.expanded(word for argument in arguments for word in argument)
-                if arguments and all(map(_LITERAL.fullmatch, words - code.macros.keys())):
-                    yield ", ".join(map(_spelt, arguments))
+                if arguments and all(w in code.macros or _LITERAL.fullmatch(w) for w in words):
+                    found[token.text][", ".join(map(_spelt, arguments))] = None
+    return {name: list(arguments) for name, arguments in found.items()}
 
 
 def _listed(texts: list[str]) -> list[list[str]]:

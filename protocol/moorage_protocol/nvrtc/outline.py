@@ -25,6 +25,7 @@ _KEYWORD = re.compile(
     r"|public|private|protected|template|struct|class|union|enum|static_assert|default|delete"
 )
 _DEEPEST = 50
+_MOST_BRACES = 20  # A declaration with more before its end is taken to be no function.
 
 
 class _Unbalanced(Exception):
@@ -98,9 +99,10 @@ def _flat(parts: tuple[_Part, ...] | list[_Part]) -> Iterator[str]:
 def _without_templates(parts: list[_Part]) -> list[_Part]:
     """Drops template parameters and arguments, and attributes."""
     kept: list[_Part] = []
-    depth = 0
+    depth, compares = 0, False
     for part in parts:
-        if part.text == "<" and not any(p.text in ("operator", "=") for p in kept):
+        compares |= not depth and part.text in ("operator", "=")
+        if part.text == "<" and not compares:
             depth += 1
         elif depth:
             depth -= part.text == ">"
@@ -119,20 +121,24 @@ class _Splitter:
 
     def split(self, parts: tuple[_Part, ...]) -> Iterator[Declaration]:
         run: list[_Part] = []
+        braces = 0
         for index, part in enumerate(parts):
             following = parts[index + 1].text if index + 1 < len(parts) else ""
             run.append(part)
+            may_end = part.text == "{" and following not in ("{", ",", "catch")
+            braces = (braces if len(run) > 1 else 0) + may_end
+            may_end &= braces <= _MOST_BRACES
             if part.text in self.macros and self.macros[part.text].opens_block:
                 raise _Unbalanced
             if part.text == ":" and len(run) == 2 and _KEYWORD.fullmatch(run[0].text):
                 run = []  # public:
-            elif part.text == "{" and self._opens_scope(run):
+            elif may_end and self._opens_scope(run):
                 texts = [p.text for p in run]
                 names = texts[texts.index("namespace") + 1 :] if "namespace" in texts else []
                 scope = self.scope + "".join(f"{name}::" for name in words_of(names))
                 yield from replace(self, scope=scope).split(part.inside)
                 run = []
-            elif part.text == ";" or not following or self._ends(run, following):
+            elif part.text == ";" or not following or self._ends(run, following, may_end):
                 if run[0].text != ";":
                     yield self._declaration(run)
                 run = []
@@ -147,12 +153,10 @@ class _Splitter:
         macro = self.macros.get(run[0].text)
         return bool(macro and macro.declares and all(p.text in "(;" for p in run[1:]))
 
-    def _ends(self, run: list[_Part], following: str) -> bool:
+    def _ends(self, run: list[_Part], following: str, may_end: bool) -> bool:
         if len(run) <= 2 and self._is_macro(run):
             return following not in "({;"
-        if run[-1].text != "{" or following in ("{", ",", "catch"):
-            return False
-        return self._parameters(_without_templates(run)) is not None
+        return may_end and self._parameters(_without_templates(run)) is not None
 
     def _parameters(self, head: list[_Part]) -> int | None:
         """Where a function's parameters are. None for anything else."""
@@ -211,22 +215,20 @@ class _Splitter:
 
     def _names(self, head: list[_Part]) -> Iterator[str]:
         found: list[str] = []
-        is_value = False
+        is_value = is_enum = False
         for index, part in enumerate(head):
             before = head[index - 1].text if index else ""
             is_value = part.text == "=" or (is_value and part.text != ",")
-            if part.text == "{" and any(p.text == "enum" for p in head[:index]):
+            is_enum |= part.text == "enum"
+            if part.text == "{" and is_enum:
                 found += _flat(part.inside)
             if is_value and part.text != "=":
                 continue
             if part.text in ("(", "[", "{", "=", ";", ",", ":", "final"):
                 found.append(before)
                 # A member that is defined outside its class belongs to whatever uses the class.
-                found += [
-                    head[i - 1].text
-                    for i in range(max(1, index - 3), index)
-                    if head[i].text == "::"
-                ]
+                qualifier = [p.text for p in head[max(0, index - 4) : index - 1] if p.text != "~"]
+                found += qualifier[-2:-1] if index and qualifier[-1:] == ["::"] else ()
             if part.text == "(" and part.inside:
                 if before in self.macros or part.inside[0].text in "*&":
                     found += _flat(part.inside)

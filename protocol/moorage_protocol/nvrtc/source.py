@@ -13,7 +13,7 @@ from moorage_protocol.nvrtc.tokens import without_comments
 from moorage_protocol.record import Pairs, Record
 
 _INCLUDE = re.compile(
-    r"""(?:^[ \t]*\#[ \t]*include|\b__has_include[ \t]*\()[ \t]*("[^"\n]+"|<[^>\n]+>)""", re.M
+    r"""(?:^[ \t]*\#[ \t]*include|\b__has_include[ \t]*\()[ \t]*("[^"\n]+"|<[^<>\n]+>)""", re.M
 )
 _PATH = re.compile(r"[^\n;{}#]*\.(?:cu|cuh|cpp|cc|c|h|hpp|ptx)|[\w.~-]*(?:/[\w.-]+)+", re.I)
 _MACRO = re.compile(r"[A-Za-z_]\w*(?:\([\w\s,.]*\))?")
@@ -150,16 +150,18 @@ class _Gatherer:
         self._folders = [folder.resolve() for folder in folders]
 
     def text(self, text: str, folder: Path | None) -> str:
-        for match in reversed(list(_INCLUDE.finditer(without_comments(text)))):
+        pieces, at = [], 0
+        for match in _INCLUDE.finditer(without_comments(text)):
             written = match[1][1:-1].replace("\\", "/")
             if name := self._find(written, folder, quoted=match[1][0] == '"'):
                 # NVRTC knows a header by its spelling alone, so each file must have exactly one.
-                text = f'{text[: match.start(1)]}"{name}"{text[match.end(1) :]}'
+                pieces += [text[at : match.start(1)], f'"{name}"']
+                at = match.end(1)
                 if name not in self._headers:
                     self._headers[name] = ""  # Headers may include each other.
                     path = self._root / name
                     self._headers[name] = self.text(_read(path), path.parent)
-        return text
+        return "".join([*pieces, text[at:]])
 
     def _find(self, written: str, folder: Path | None, quoted: bool) -> str | None:
         near = [folder, self._root] if quoted and folder else []
@@ -169,7 +171,7 @@ class _Gatherer:
             name = os.path.relpath(base / written, self._root)
             if name in self._headers and base in near:
                 return name
-            if os.path.isfile(base / written) and not _is_replaced(base, written):
+            if os.path.isfile(base / written) and (base in near or not _is_replaced(base, written)):
                 return name
         return None
 

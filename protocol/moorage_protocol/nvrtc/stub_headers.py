@@ -101,6 +101,7 @@ _IN_LIBCUDACXX = {
     ),
     "utility": "forward|move|declval|pair|make_pair|(make_)?(index|integer)_sequence",
     "array": "array",
+    "functional": "plus|minus|multiplies|divides",
 }
 _TYPES = {"uint": "unsigned int", "ushort": "unsigned short", "ulong": "unsigned long"}
 _EXTREMES = """namespace std {

@@ -1,17 +1,19 @@
 """Reads C++ text into tokens, macros, includes and #if groups. Nothing is expanded or decided."""
 
+import bisect
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 _COMMENT = r"//(?:\\\n|[^\n])*|/\*.*?(?:\*/|\Z)"
-_LITERAL = r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])+'"""
-_CODE = rf"""(?:u8|[uUL])?R"(?P<mark>[^\s()\\]{{0,16}})\(.*?\)(?P=mark)"|{_LITERAL}
+# What is not closed runs to the end of its line or file, so that no text is tried twice.
+_LITERAL = r""""(?:\\.|[^"\\\n])*"?|'(?:\\.|[^'\\\n]){1,16}'"""
+_CODE = rf"""(?:u8|[uUL])?R"(?P<mark>[^\s()\\]{{0,16}})\(.*?(?:\)(?P=mark)"|\Z)|{_LITERAL}
     |\.?\d(?:'?\w|\.)*|[\w$]+|::|->|\#\#|[^\s\\]"""
 _TOKEN = re.compile(rf"(?P<comment>{_COMMENT})|{_CODE}", re.S | re.X)
 _DIRECTIVE = re.compile(rf"(?:{_COMMENT}|{_LITERAL}|\\[ \t]*\n|[^\n])*", re.S)
-_HEADER = re.compile(r'"([^"\n]+)"|<([^>\n]+)>')
+_HEADER = re.compile(r'[\s\\]*include[\s\\]*(?:"([^"\n]+)"|<([^>\n]+)>)')
 
 
 class Token(NamedTuple):
@@ -28,6 +30,7 @@ class Directive(NamedTuple):
     parts: tuple[str, ...]
     start: int
     end: int
+    group: "Group | None"  # The innermost that it is in.
 
 
 class Include(NamedTuple):
@@ -35,22 +38,25 @@ class Include(NamedTuple):
     quoted: bool
     start: int
     end: int
+    group: "Group | None"
 
 
-class Group(NamedTuple):
+@dataclass(eq=False)
+class Group:
     """From an #if to its #endif, and the macros that its branches test."""
 
     start: int
     end: int
-    tested: frozenset[str]
+    tested: set[str]
+    outer: "Group | None"
 
 
 @dataclass
 class Macro:
     """All the definitions of one name together."""
 
-    words: frozenset[str] = frozenset()
-    names: frozenset[str] = frozenset()  # What it may declare.
+    words: set[str] = field(default_factory=set)
+    names: set[str] = field(default_factory=set)  # What it may declare.
     declares: bool = False  # It stands for whole declarations, or for the edge of a namespace.
     opens_block: bool = False  # Or closes one.
     pastes: bool = False
@@ -75,15 +81,19 @@ class Text:
     directives: list[Directive] = field(default_factory=list)
     includes: list[Include] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
+    line_starts: list[int] = field(default_factory=list)
+
+    def line_at(self, offset: int) -> int:
+        return bisect.bisect_right(self.line_starts, offset)
 
 
 @dataclass
-class _OpenGroup:
-    start: int
-    tested: set[str]
-    branch: int  # The index of its current branch's first token.
+class _Branch:
+    group: Group
+    first: int  # The index of its first token.
+    depth: int  # How many brackets are open before it.
     is_off: bool  # It is under `#if 0`, where anything may stand.
-    is_uneven: bool = False  # An earlier branch left brackets open, or closed some.
+    follows_uneven: bool = False  # An earlier branch left brackets open, or closed some.
 
 
 def words_of(texts: Iterable[str]) -> Iterator[str]:
@@ -100,41 +110,68 @@ def blank(text: str) -> str:
 
 
 def read(text: str) -> Text:
-    found, at = Text(), 0
-    groups: list[_OpenGroup] = []
-    while match := _TOKEN.search(text, at):
-        at = match.end()
-        if match[0] == "#":
-            line = _DIRECTIVE.match(text, at)
-            assert line
-            at = line.end()
-            name, *parts = [m[0] for m in _TOKEN.finditer(line[0]) if not m["comment"]] or [""]
-            directive = Directive(name, tuple(parts), match.start(), at)
-            found.directives.append(directive)
-            if name == "include" and (header := _HEADER.search(without_comments(line[0]))):
-                written = header[1] or header[2]
-                found.includes.append(Include(written, bool(header[1]), match.start(), at))
-            _follow_groups(directive, groups, found)
-        elif not match["comment"] and not any(group.is_off for group in groups):
-            found.tokens.append(Token(match[0], match.start(), at))
-    return found
+    return _Reader(text).read()
 
 
-def _follow_groups(directive: Directive, groups: list[_OpenGroup], found: Text) -> None:
-    tokens, tested = found.tokens, {*words_of(directive.parts)} - {"defined", "true", "false"}
-    if "__has_include" in tested:
-        tested = set()
-    if directive.name in ("if", "ifdef", "ifndef"):
-        groups.append(_OpenGroup(directive.start, tested, len(tokens), directive.parts == ("0",)))
-    elif groups and directive.name.startswith(("el", "endif")):
-        group = groups[-1]
-        branch = tokens[group.branch :]
-        if sum((t.text in "([{") - (t.text in ")]}") for t in branch if not t.repeated):
-            if group.is_uneven:
-                tokens[group.branch :] = [token._replace(repeated=True) for token in branch]
-            group.is_uneven = True
-        group.branch, group.is_off = len(tokens), False
-        if directive.name == "endif":
-            found.groups.append(Group(groups.pop().start, directive.end, frozenset(group.tested)))
-        elif directive.name != "else":
-            group.tested |= tested
+class _Reader:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._found = Text(line_starts=[0, *(match.end() for match in re.finditer("\n", text))])
+        self._open: list[_Branch] = []
+        self._depth = 0
+        self._repeated: list[range] = []
+
+    def read(self) -> Text:
+        tokens, at = self._found.tokens, 0
+        while match := _TOKEN.search(self._text, at):
+            at = match.end()
+            if match[0] == "#":
+                at = self._directive(match.start())
+            elif not match["comment"] and not self._is_off():
+                tokens.append(Token(match[0], match.start(), at))
+                self._depth += (match[0] in "([{") - (match[0] in ")]}")
+        for indices in self._repeated:
+            for index in indices:
+                tokens[index] = tokens[index]._replace(repeated=True)
+        return self._found
+
+    def _is_off(self) -> bool:
+        return bool(self._open) and self._open[-1].is_off
+
+    def _directive(self, start: int) -> int:
+        """Returns its end."""
+        line = _DIRECTIVE.match(self._text, start + 1)
+        assert line
+        name, *parts = [m[0] for m in _TOKEN.finditer(line[0]) if not m["comment"]] or [""]
+        end, group = line.end(), self._open[-1].group if self._open else None
+        self._found.directives.append(Directive(name, tuple(parts), start, end, group))
+        if name == "include" and (header := _HEADER.match(without_comments(line[0]))):
+            written = header[1] or header[2]
+            self._found.includes.append(Include(written, bool(header[1]), start, end, group))
+        tested = {*words_of(parts)} - {"defined", "true", "false"}
+        if "__has_include" in tested:
+            tested = set()
+        if name in ("if", "ifdef", "ifndef"):
+            self._found.groups.append(inner := Group(start, len(self._text), tested, group))
+            is_off = self._is_off() or parts == ["0"]
+            self._open.append(_Branch(inner, len(self._found.tokens), self._depth, is_off))
+        elif group and name.startswith(("el", "endif")):
+            is_uneven = self._end_branch()
+            if name == "endif":
+                group.end = end
+            else:
+                group.tested |= set() if name == "else" else tested
+                first = len(self._found.tokens)
+                self._open.append(_Branch(group, first, self._depth, self._is_off(), is_uneven))
+        return end
+
+    def _end_branch(self) -> bool:
+        """Returns whether it or an earlier one is uneven."""
+        branch = self._open.pop()
+        is_uneven = self._depth != branch.depth
+        if is_uneven and branch.follows_uneven:
+            while self._repeated and self._repeated[-1].start >= branch.first:
+                self._repeated.pop()
+            self._repeated.append(range(branch.first, len(self._found.tokens)))
+            self._depth = branch.depth
+        return is_uneven or branch.follows_uneven

@@ -10,7 +10,16 @@ from pathlib import Path
 
 import atheris
 
-NAMES = ("coordinator", "connection", "transfers", "log", "checkpoint", "payload", "needs")
+NAMES = (
+    "coordinator",
+    "connection",
+    "transfers",
+    "log",
+    "checkpoint",
+    "payload",
+    "needs",
+    "cuda_source",
+)
 
 
 def fuzz(name, seconds, folder, scratch):

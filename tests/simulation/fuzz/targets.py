@@ -248,6 +248,7 @@ def cuda_source(data, dir):
     text = " ".join(choices.pick(_CUDA) for _ in range(choices.below(40)))
     source = Source(text, choices.pick(("k", "")))
     kernel_names.templates(source)
+    assert all(line <= text.count("\n") + 1 for _, line in kernel_names.unlisted(source, ()))
     code = DeviceCode(source, lambda header: False)
     while code.leave_out(SourceLine(source.file, line) for line in range(1, 9)):
         assert [*map(len, code.source().text.split("\n"))] == [*map(len, text.split("\n"))]

@@ -20,7 +20,6 @@ from moorage_protocol.kernel_jobs import for_target
 from moorage_protocol.nvrtc import binding, kernel_names
 from moorage_protocol.nvrtc.compile import check_architecture, plain_kernels
 from moorage_protocol.nvrtc.errors import CompileError, NoCompiler
-from moorage_protocol.nvrtc.kernel_names import Template
 from moorage_protocol.nvrtc.results import Scan
 from moorage_protocol.nvrtc.source import Source
 
@@ -44,25 +43,33 @@ def _lines(name: str, found: Scan) -> Iterator[str]:
         yield "  it needs nothing but a GPU"
 
 
-def _kernels_in(source: Source, architecture: int) -> tuple[list[str], list[Template]]:
+def _kernels_in(source: Source, architecture: int) -> tuple[list[str], list[str]]:
+    """Their names, and notes on those that have none yet."""
     try:
         check_architecture(architecture)
     except NoCompiler as error:
         raise NoCompiler(f"{error}\nOr name the kernels, and a worker scans them.") from None
     names = plain_kernels(for_target(source, usual_target(architecture)), architecture)
     templates = kernel_names.templates(source)
-    if not names and not templates:
-        raise InvalidValue(f"{source.file} defines no __global__ function.")
-    return names + [template.instance for template in templates if template.instance], templates
+    notes = []
+    if skipped := ", ".join(template.pattern for template in templates if not template.instances):
+        notes.append(f"To scan these templates, name them with their arguments: {skipped}")
+    if missed := kernel_names.unlisted(source, [*names, *(each.pattern for each in templates)]):
+        notes.append(
+            "These kernels were not scanned, as an #if turns them off or a macro hides their "
+            f"names: {', '.join(f'{file}:{line}' for file, line in missed)}. Use -D, or name them."
+        )
+    names += (instance for template in templates for instance in template.instances)
+    if not names:
+        raise InvalidValue("\n".join(notes) or f"{source.file} defines no __global__ function.")
+    return list(dict.fromkeys(names)), notes
 
 
 def scan(
     file: Annotated[Path, typer.Argument(help="CUDA C++ source.")],
     names: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[KERNEL]...", help="Default: all, and an instance of each template."
-        ),
+        typer.Argument(metavar="[KERNEL]...", help="Default: all, with the templates' instances."),
     ] = None,
     define: Annotated[list[str] | None, Option("--define", "-D", metavar="NAME[=VALUE]")] = None,
     undefine: Annotated[list[str] | None, Option("--undefine", "-U", metavar="NAME")] = None,
@@ -86,7 +93,7 @@ def scan(
     with contextlib.ExitStack() as stack:
         say = stack.enter_context(status_line())
         say(f"reading {file.name}")
-        names, templates = (
+        names, notes = (
             (names, []) if names else _kernels_in(Source.of(file, "", **how), target or 90)
         )
         client = None
@@ -104,14 +111,10 @@ def scan(
     elif found:
         print(plain("\n".join(line for item in found.items() for line in _lines(*item))))
     errors = [f"cannot scan {', '.join(kernels)}:\n{error}" for error, kernels in failed.items()]
-    if skipped := [template.pattern for template in templates if template.instance not in found]:
-        note = f"To scan these templates, name them with their arguments: {', '.join(skipped)}"
-        if found and not errors:
-            typer.echo(plain(note), err=True)
-            return
-        errors.append(note)
     if errors:
-        raise CompileError("\n".join(errors))
+        raise CompileError("\n".join([*errors, *notes]))
+    for note in notes:
+        typer.echo(plain(note), err=True)
 
 
 def _whole(found: Scan) -> object:

@@ -55,6 +55,9 @@ __global__ void k(float* x) { *x *= SCALE; }
 __global__ void tensors(at::Half* x) {}
 template <int N> __global__ void sized() {}
 template <class T, int N> __global__ void typed() {}
+#ifdef OFF
+__global__ void off() {}
+#endif
 int main() { std::vector<float> x; sized<8><<<1, 1>>>(); }
 """
 
@@ -75,6 +78,7 @@ def test_a_whole_program_is_scanned_as_far_as_its_headers_allow(file):
     assert (done.returncode, "compiling" in done.stderr) == (1, False)
     for words in ("typed<T, N>", "cannot scan tensors", "two.cu(5)", "torch/extension.h", "-I"):
         assert words in done.stderr
+    assert "an #if turns them off or a macro hides their names: two.cu:9." in done.stderr
 
 
 def test_a_terminal_shows_what_is_being_compiled(file):

@@ -6,7 +6,7 @@ from moorage_protocol.errors import InvalidValue
 from moorage_protocol.nvrtc.build import build
 from moorage_protocol.nvrtc.compile import plain_kernels
 from moorage_protocol.nvrtc.errors import CompileError
-from moorage_protocol.nvrtc.kernel_names import templates
+from moorage_protocol.nvrtc.kernel_names import templates, unlisted
 from moorage_protocol.nvrtc.source import Source
 
 MAIN = """
@@ -37,7 +37,7 @@ def failure(code, name="k", **how):
         "#include <numeric>\n#include <cublas_v2.h>\n__global__ void k(float* x) { *x = 3; }",
         "#include <stdio.h>\n__global__ void k(float* x) { *x += 1; }\n"
         'int main() { float* x; cudaMalloc(&x, 4); k<<<1, 1>>>(x); printf("%f", 1.0); }',
-        "__global__ void k(float* x) {}\nvoid run(float* x) { k<<<1, 1>>>(x); }",
+        "__global__ void k(float* x) {}\nvoid run(float* x) { k<<<1, 1>>>(x); }" + MAIN,
         "#include <torch/extension.h>\nnamespace { __global__ void k(uint* x) { *x = INT_MAX; } }\n"
         "torch::Tensor run(torch::Tensor x) { return x; }\n"
         'PYBIND11_MODULE(NAME, m) { m.def("run", &run); }',
@@ -47,6 +47,8 @@ def failure(code, name="k", **how):
         "__global__ void k() {}",
         "class Timer { timeval t; virtual void start(); };\nvoid Timer::start() { time(&t); }\n"
         "__global__ void k(int start) {}",
+        "#include <type_traits>\nnamespace own { using std::make_unsigned; }\n"
+        "__global__ void k(own::make_unsigned<int>::type* x) {}",
         "#ifndef __linux__\n#error unsupported\n#endif\n__global__ void k() {}",
         "void gemm(int n,\n#ifdef HIP\nint a);\n#else\nAlgo a);\n#endif\n__global__ void k() {}",
         '#ifdef _WIN32\n#include "only_there.h"\n#endif\n__global__ void k() {}' + MAIN,
@@ -123,6 +125,18 @@ def test_statements_that_look_like_declarations_stay():
             "__device__ float f(int) { j<<<1, 1>>>(); return 0; }",
             ("kernel.cu(2)", '"oops" is undefined'),
         ),
+        (
+            "#include <c10/macros/Macros.h>\n"
+            "struct V { float v; __device__ operator float() { return v; } };\n"
+            "C10_HOST_DEVICE float operator*(V a, V b) { return a.v * 0.1; }\n"
+            "__device__ float f(float a) { return V{a} * V{a}; }",
+            ("kernel.cu(3)", "c10/macros/Macros.h"),
+        ),
+        (
+            f"#include <cudnn.h>\n{SINGLE}__device__ float f(int) {{\n"
+            "#ifdef CUDNN_MAJOR\nreturn 1;\n#endif\n}",
+            ("kernel.cu(4)", "CUDNN_MAJOR"),
+        ),
         ("#include <vector>\n__device__ float f(std::vector<int>);", ("<cuda/std/...>",)),
         (SINGLE + 'static_assert(sizeof(int) == 3, "meant");', ("meant",)),
     ],
@@ -139,8 +153,29 @@ def test_a_macro_of_a_missing_library_can_be_given():
     assert needs(text, options=["-UCUDNN_MAJOR"]) == {}
 
 
+def test_a_macro_of_a_missing_library_counts_only_where_it_selects_the_kernels_code():
+    start, headers = "#include <cudnn.h>\n#if CUDNN_MAJOR\n", {"a.h": "#define WIDE"}
+    choice = f"#endif\n#ifdef WIDE\n{DOUBLE}#else\n{SINGLE}#endif\n{K}"
+    assert needs(f"{start}void host() {{}}\n{choice}") == {}
+    assert "CUDNN_MAJOR" in failure(f'{start}#include "a.h"\n{choice}', headers=headers)
+
+
 def test_the_version_of_cuda_is_known_as_under_nvcc():
-    assert "f64" in needs(f"#if CUDART_VERSION >= 12000\n{DOUBLE}#else\n{SINGLE}#endif\n{K}")
+    assert "f64" in needs(f"#if CUDART_VERSION >= 12000\n{DOUBLE}#else\n{SINGLE}#endif\n{K}{MAIN}")
+
+
+@pytest.mark.parametrize(
+    ("more", "needs_linking"),
+    [
+        ("", False),
+        ("#ifndef __CUDACC_RTC__\nint main() { k<<<1, 1>>>(0); }\n#endif", False),
+        ("__global__ void outer(float* x) { k<<<1, 1>>>(x); }", True),
+    ],
+)
+def test_a_source_that_compiles_as_it_is_gets_nothing_added_or_taken(more, needs_linking):
+    text = f"#ifdef __linux__\n#error added\n#endif\n{SINGLE}{K}\n{more}"
+    binary = build(Source.of(text + "\n__global__ void unrelated() {}", "k"), 90)
+    assert (b"unrelated" in binary.image, binary.needs_linking) == (True, needs_linking)
 
 
 def test_kernels_are_listed_whatever_their_neighbours_lack():
@@ -152,10 +187,20 @@ def test_kernels_are_listed_whatever_their_neighbours_lack():
     namespace e { template <class T, int N> __global__ void f() {} }
     template <class T> __global__ void __launch_bounds__(32) g() {}
     template <class T> void run() { e::f<T, 1><<<1, 1>>>(); e::f<float, 4><<<1, 1>>>(); g<T>(); }
+    template __global__ void e::f<double, 2>();
+    #ifdef OFF
+    __global__ void off() {}
+    #endif
+    #define HIDE(name) template <class T> __global__ void name() {}
+    HIDE(hidden)
     """
     source = Source.of(text, "")
     assert sorted(plain_kernels(source, 90)) == ["a::b", "c", "d_kernel"]
-    assert templates(source) == [("e::f<T, N>", "e::f<float, 4>"), ("g<T>", "g<float>")]
+    assert templates(source) == [
+        ("e::f<T, N>", ("e::f<float, 4>", "e::f<double, 2>")),
+        ("g<T>", ("g<float>",)),
+    ]
+    assert [line for _, line in unlisted(source, ["a::b", "c", "e::f<T, N>", "g<T>"])] == [11, 14]
     assert needs(text, "d_kernel") == needs(text, "e::f<float, 4>") == {}
 
 
