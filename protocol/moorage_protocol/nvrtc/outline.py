@@ -185,7 +185,8 @@ class _Splitter:
         texts = [part.text for part in head]
         parameters = self._parameters(head)
         stop = next((i for i, text in enumerate(texts) if text in ("=", "{")), len(texts))
-        body, members, opening, owner = end, [], 0, ""
+        body, opening, owner = end, 0, ""
+        members: list[Declaration] = []
         kind: Kind
         if texts[:2] == ["using", "namespace"] or texts[:1] == ["static_assert"]:
             return Declaration(self.file, "other", start, end, end)
@@ -229,7 +230,7 @@ class _Splitter:
                 # A member that is defined outside its class belongs to whatever uses the class.
                 qualifier = [p.text for p in head[max(0, index - 4) : index - 1] if p.text != "~"]
                 found += qualifier[-2:-1] if index and qualifier[-1:] == ["::"] else ()
-            if part.text == "(" and part.inside:
-                if before in self.macros or part.inside[0].text in "*&":
-                    found += _flat(part.inside)
+            is_pointer = bool(part.inside) and part.inside[0].text in "*&"
+            if part.text == "(" and (is_pointer or before in self.macros):
+                found += _flat(part.inside)
         return (word for word in words_of(found) if not _KEYWORD.fullmatch(word))

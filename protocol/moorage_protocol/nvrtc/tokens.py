@@ -1,6 +1,7 @@
 """Reads C++ text into tokens, macros, includes and #if groups. Nothing is expanded or decided."""
 
 import bisect
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -64,7 +65,7 @@ class Macro:
     def add(self, parts: tuple[str, ...]) -> None:
         self.words |= {*words_of(parts)}
         depth = 0
-        for before, part in zip(parts, parts[1:], strict=False):
+        for before, part in itertools.pairwise(parts):
             if not depth and part in "(<{=[;" and before != "template":
                 self.names |= {*words_of([before])}
             depth += (part in "({") - (part in ")}")
