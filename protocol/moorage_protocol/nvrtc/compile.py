@@ -78,7 +78,7 @@ def translate(source: Source, target: str, names: list[str], *options: str) -> T
     if (whole := _in_any_mode(source, target, flags, names, "")).output.ok:
         return whole
     code = DeviceCode(source, _compiles)
-    if not code.has_kernels and not code.headers_left_out and source.name:
+    if not code.may_have_kernels and not code.headers_left_out and source.name:
         # The mistake may be what hides the kernel.
         raise _explain(source, target, whole.output, [], [])
     version = "#define CUDART_VERSION {}{:02}0\n".format(*binding.version())

@@ -39,7 +39,7 @@ class DeviceCode:
         }
         if not source.name:
             self._without |= {(d.file, d.body, d.end) for d in kernels if d.body < d.end}
-        self.has_kernels = bool(kernels)
+        self.may_have_kernels = bool(kernels) or any(d.kind == "unsplit" for d in code.declarations)
         self.failed_kernels: list[str] = []
         includes = (i for text in code.texts.values() for i in text.includes)
         foreign = {i.header: i for i in includes if i.header not in source.files}
