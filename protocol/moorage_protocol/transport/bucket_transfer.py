@@ -5,6 +5,7 @@ import hashlib
 import http.client
 import re
 import threading
+import time
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -30,8 +31,13 @@ T = TypeVar("T")
 _AT_ONCE = 4
 _SILENCE_SECONDS = 30.0
 _LONGEST_PAUSE_SECONDS = 4.0
-_NOT_FOUND_TRIES = 6
-"""A store that is starting may not know its objects yet."""
+_VIEW = 256 * 1024
+"""The silence is timed for each view that is sent, so this sets the slowest link that works."""
+_STILL_HERE_SECONDS = 5.0
+_NOT_FOUND = (b"NoSuchKey", b"NoSuchUpload")
+"""A proxy says 404 too, while the store behind it is down."""
+_NOT_FOUND_TRIES = 7
+"""A store that is starting may not know its objects yet. The coordinator notices that meanwhile."""
 
 
 class _Failed(Exception):
@@ -57,7 +63,8 @@ def _exchange(request: urllib.request.Request, read: Callable[[http.client.HTTPR
             except (OSError, http.client.HTTPException):
                 code = None
         said = f"{error.code} {code[1].decode() if code else error.reason}"
-        raise _Failed(f"the bucket at {host} answers {said}", error.code == 404) from None
+        is_not_found = bool(code and code[1] in _NOT_FOUND)
+        raise _Failed(f"the bucket at {host} answers {said}", is_not_found) from None
     except (OSError, http.client.HTTPException) as error:
         why = getattr(error, "reason", error)
         raise _Failed(f"this host cannot reach the bucket at {host}: {why}") from None
@@ -91,8 +98,12 @@ def _moved(
             part = waiting.popleft()
             running.append((part, _begin(move, part, url_of(part))))
         part, future = running.popleft()
+        asked = time.monotonic()
         while not wait([future], 0.1).done:
             line.check()
+            if time.monotonic() > asked + _STILL_HERE_SECONDS:
+                url_of(part)  # The coordinator drops an upload of which it hears nothing.
+                asked = time.monotonic()
         try:
             result = future.result()
         except _Failed as failure:
@@ -107,10 +118,10 @@ def _moved(
 
 
 def _views(pieces: Sequence[bytes | memoryview], start: int, size: int) -> list[memoryview]:
-    found = []
+    found: list[memoryview] = []
     for piece in pieces:
-        if view := memoryview(piece)[max(start, 0) : max(start + size, 0)]:
-            found.append(view)
+        view = memoryview(piece)[max(start, 0) : max(start + size, 0)]
+        found += [view[at : at + _VIEW] for at in range(0, len(view), _VIEW)]
         start -= len(piece)
     return found
 

@@ -205,7 +205,7 @@ class _Server:
                     signing.sign(time.monotonic())
                     ledger.save_snapshot()
                 if bucket:
-                    bucket.send_last_checkpoint()
+                    bucket.send_last()
                 raise
 
     async def _run_cycles(

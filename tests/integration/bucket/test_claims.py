@@ -9,6 +9,7 @@ import moorage
 from moorage_protocol.errors import PayloadError
 from moorage_protocol.ids import new_id
 from moorage_protocol.limits import MIB
+from moorage_protocol.model.work import Ref
 from moorage_protocol.payloads.payload_store import SALT, pieces_of, ref_of_pieces
 from moorage_protocol.transport.endpoint import Endpoint
 from moorage_protocol.transport.transfer_client import TransferClient
@@ -66,6 +67,31 @@ def test_a_job_that_holds_a_false_claim_is_never_given_the_true_payload(start_ho
     hosts.owner.erase([job.id])
     ann.send(REF, PIECES)
     assert (fetched(ann), fetched(bob)) == (WHOLE, None)
+
+
+@pytest.mark.parametrize("is_owner", [False, True])
+def test_an_admin_does_not_take_a_claim_for_its_own_payload(start_hosts, is_owner):
+    hosts = start_hosts()
+    key = "" if is_owner else str(hosts.key("root", "admin"))
+    admin = TransferClient(Endpoint.of(hosts.dir if is_owner else hosts.root / "root", key))
+    bob = TransferClient(endpoint(hosts, "bob"))
+    bob.send(REF, FALSE)
+    assert not admin.touch(REF)
+    admin.send(REF, PIECES)
+    assert (fetched(admin), fetched(bob)) == (WHOLE, None)
+
+    pieces, size = pieces_of([b"true" * MIB], bytes(SALT))
+    bob.send(true := ref_of_pieces(pieces, size), pieces)
+    assert admin.touch(true)
+
+
+def test_an_upload_that_begins_again_counts_once_against_the_quota(start_hosts):
+    hosts = start_hosts()
+    hosts.owner.set_tenant("ann", storage=3 * SIZE // 2)
+    line, upload = Line(endpoint(hosts, "ann"), bool, bool), new_id()
+    assert all(line.ask(Put(REF, upload)).upload for _ in range(3))
+    with pytest.raises(PayloadError, match="would pass its quota"):
+        line.ask(Put(Ref("0" * 64, SIZE), new_id()))
 
 
 def status_of_put(url, data):

@@ -1,13 +1,18 @@
 """Taking a bucket into use, and failing over with nothing but it and the database."""
 
 import contextlib
+import os
 import shutil
+import sqlite3
 import sys
 
 import pytest
 
 import moorage
 from moorage.audit import verify
+from moorage.coordinator.bucket.calls import BucketCalls
+from moorage.coordinator.bucket.reading import ServedHistory
+from moorage.store.bucket.s3 import Bucket
 from moorage_protocol.host.state_dir import Home
 from moorage_protocol.limits import MIB
 from tests.integration.bucket.conftest import Place
@@ -94,10 +99,61 @@ def test_a_mistake_in_the_setting_is_named_and_changes_nothing(place, tmp_path):
     assert "does not hold this cluster's payloads" in done.stderr
     for key in place.s3.names(place.bucket, f"{place.prefix}/"):
         other.put(key.replace(place.prefix, other.prefix), place.s3.read(place.bucket, key))
-        place.s3.client.delete_object(Bucket=place.bucket, Key=key)
     with moorage.local(dir, workers=0, objects=other.url) as client:
         assert client.job(job.id).result() == noise(MIB)
+        client.put(noise(MIB, 1))
+    assert "is an older copy" in cli("coordinator", "--objects", place.url, dir=dir).stderr
+    for key in place.s3.names(place.bucket, f"{place.prefix}/"):
+        place.s3.client.delete_object(Bucket=place.bucket, Key=key)
     assert_verifies(dir)
+
+
+def copy_of_log(cluster, dir):
+    dir.mkdir(0o700)
+    with (
+        contextlib.closing(sqlite3.connect(Home(cluster.dir).log)) as log,
+        contextlib.closing(sqlite3.connect(Home(dir).log)) as copy,
+    ):
+        log.backup(copy)
+    for key in cluster.dir.glob("*.key"):
+        shutil.copy(key, dir)
+    return dir
+
+
+def test_an_older_copy_of_the_log_is_refused_and_deletes_nothing(host, place, tmp_path):
+    cluster = host("state")
+    coordinator = cluster.coordinator("--objects", place.url)
+    (client := cluster.connect()).put(noise(MIB))
+    stop(coordinator)
+    early = copy_of_log(cluster, tmp_path / "early")
+    coordinator = cluster.coordinator()
+    client.put(noise(MIB, 1))
+    stop(coordinator)
+    assert "a later copy of this log" in cli("coordinator", dir=early).stderr
+
+    coordinator, counts = cluster.coordinator("--lease", "1s"), place.names("count")
+    until(lambda: place.names("count") != counts)
+    twin = copy_of_log(cluster, tmp_path / "twin")
+    client.put(noise(MIB, 2))
+    assert "a later copy of this log" in cli("coordinator", "--lease", "5s", dir=twin).stderr
+    assert coordinator.poll() is None
+    assert all(place.holds(noise(MIB, seed)) for seed in range(3))
+
+    stop(coordinator)
+    for key in place.names("count"):
+        place.s3.client.delete_object(Bucket=place.bucket, Key=key)
+    with moorage.local(twin, workers=0) as client:
+        assert client.status().bucket
+
+
+def test_a_segment_that_is_put_back_stays_until_the_bucket_has_it(place, tmp_path):
+    (path := tmp_path / "1-400.events").write_bytes(b"the only copy")
+    os.utime(path, (0, 0))
+    with contextlib.closing(BucketCalls()) as calls:
+        ServedHistory(tmp_path, Bucket(place.url), calls).drop_unused()
+        until(calls.settle)
+    assert not path.exists()
+    assert place.s3.read(place.bucket, f"{place.prefix}/history/{path.name}") == b"the only copy"
 
 
 @pytest.mark.parametrize("had_shared", [False, True], ids=["new", "moved"])

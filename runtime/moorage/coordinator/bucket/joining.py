@@ -5,8 +5,9 @@ import functools
 import os
 from collections.abc import Iterator
 
-from moorage.coordinator.bucket import moving
+from moorage.coordinator.bucket import counting, moving
 from moorage.coordinator.bucket.waiting import Waiting
+from moorage.coordinator.bucket.watching import lost_mark
 from moorage.coordinator.secret_files import read_or_make_secret
 from moorage.store.backend import StoreConnection
 from moorage.store.bucket import folders
@@ -30,12 +31,14 @@ def _check_mark(bucket: Bucket, choice: Choice) -> None:
     mark = (bucket.read(MARK) or b"").decode(errors="replace").strip()
     if mark == choice.id:
         return
+    if choice.in_use and not mark and bucket.url == Bucket(choice.url).url:
+        raise BucketError(lost_mark(bucket, choice))
     if choice.in_use:
         raise DirectoryError(
             f"{bucket.url} does not hold this cluster's payloads, which were last in "
             f"{Bucket(choice.url).url}. Name that, or a whole copy of it."
         )
-    if mark or bucket.page(PAYLOADS)[0]:
+    if mark or bucket.page(PAYLOADS)[0] or counting.count_in(bucket):
         raise DirectoryError(f"{bucket.url} belongs to another cluster. Choose an empty prefix.")
     bucket.write(MARK, f"{choice.id}\n".encode())
 
@@ -73,11 +76,17 @@ def _is_ready(home: Home, config: CoordinatorConfig, choice: Choice) -> bool:
 
 
 def _prepare(bucket: Bucket, home: Home, config: CoordinatorConfig, choice: Choice) -> None:
+    _check_mark(bucket, choice)
+    counting.check_not_older(bucket, choice.latest, found := counting.count_in(bucket))
+    if config.objects not in ("", choice.url) and found < choice.written:
+        raise DirectoryError(
+            f"{bucket.url} is an older copy of {Bucket(choice.url).url}, where this cluster's "
+            "payloads were last. Name that, or copy all of it again."
+        )
     if config.store:
         fetch_shared(bucket, home, choice)
         _send_keys(bucket, home, config)
     else:
-        _check_mark(bucket, choice)
         write_whole(home.bucket, choice.id.encode(), os.replace)
 
 
@@ -145,7 +154,12 @@ async def _join(
     else:
         with _taken_as_mistake():
             await wait(prepare)
-        choose(db, choice._replace(url=url))
+            # From here on, what is at the old URL is an older copy.
+            known = choice.latest
+            choose(db, choice := choice._replace(latest=counting.next_count(known)))
+            _commit(db)
+            await wait(functools.partial(counting.write_count, bucket, known, choice.latest))
+        choose(db, choice._replace(url=url, written=choice.latest))
     for segment in listed(db, "jobs"):
         if not (path := home.history / segment.name).exists():
             await wait(

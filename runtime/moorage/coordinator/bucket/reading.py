@@ -1,6 +1,7 @@
 """What the coordinator itself reads from the bucket: jobs' output, and old events."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -86,11 +87,18 @@ class ServedFiles(BucketFiles):
         return ""
 
 
+def _is_unused(path: Path, seconds: float) -> bool:
+    with contextlib.suppress(OSError):
+        return path.stat().st_mtime <= time.time() - seconds
+    return False
+
+
 class ServedHistory:
     """The index's segments are all in the folder, since decisions need them. Events come and go."""
 
     def __init__(self, folder: Path, bucket: Bucket, calls: BucketCalls) -> None:
         self._folder, self._bucket, self._fetches = folder, bucket, _Fetches(calls)
+        self._calls = calls
         self.wait: Callable[[Callable[[], bool]], bool] | None = None
         """Until the coordinator serves, this makes a call and waits for it."""
 
@@ -104,7 +112,7 @@ class ServedHistory:
             with contextlib.suppress(OSError):
                 os.utime(path)
         elif self.wait:
-            self.drop_unused(0)
+            self.wait(lambda: self._drop(self._sent(0), 0))
             self.wait(fetch)
         elif name.endswith(".events"):
             self._fetches.ask(name, fetch, lambda _: None)
@@ -113,8 +121,21 @@ class ServedHistory:
                 self._fetches.ask(name, fetch, lambda _: None)
         return path
 
-    def drop_unused(self, seconds: float = _UNUSED_SECONDS) -> None:
-        for path in self._folder.glob("*.events"):
-            with contextlib.suppress(OSError):
-                if path.stat().st_mtime <= time.time() - seconds:
+    def _sent(self, seconds: float) -> list[Path]:
+        """The unused segments, once the bucket has them. An operator may have put one back."""
+        paths = [path for path in self._folder.glob("*.events") if _is_unused(path, seconds)]
+        for path in paths:
+            if self._bucket.size_of(name := folders.HISTORY + path.name) is None:
+                self._bucket.write_file(name, path)
+        return paths
+
+    def _drop(self, paths: list[Path], seconds: float) -> bool:
+        for path in paths:
+            if _is_unused(path, seconds):
+                with contextlib.suppress(OSError):
                     path.unlink()
+        return bool(paths)
+
+    def drop_unused(self) -> None:
+        send = functools.partial(self._sent, _UNUSED_SECONDS)
+        self._calls.start("unused", send, lambda paths: self._drop(paths, _UNUSED_SECONDS))

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from moorage.coordinator.bucket.calls import BucketCalls
+from moorage.coordinator.bucket.counting import Counting
 from moorage.coordinator.bucket.joining import join
 from moorage.coordinator.bucket.reading import ServedFiles, ServedHistory
 from moorage.coordinator.bucket.sweep import BucketSweep
@@ -16,6 +17,7 @@ from moorage.coordinator.bucket.watching import Watch
 from moorage.coordinator.cycle import Coordinator
 from moorage.coordinator.upkeep.retention import oldest_object
 from moorage.store.backend import StoreConnection
+from moorage.store.bucket.catalog import choice_of
 from moorage.store.bucket.s3 import Bucket
 from moorage.store.errors import BucketError
 from moorage.store.ledger import Ledger
@@ -43,7 +45,10 @@ class BucketService:
         if isinstance(db, PostgresWriter):
             pinned = functools.partial(is_pinned_in_store, db)
         self._upkeep = Upkeep(self.files, home, self._calls, pinned)
-        self._watch = Watch(bucket, self._calls)
+        choice = choice_of(db)
+        assert choice
+        self._watch = Watch(bucket, self._calls, choice)
+        self._counting = Counting(db, bucket, self._calls, choice)
         self._heard: dict[str, float] = {}
         self._tidy_at = self._ask_at = self._sweep_at = 0.0
 
@@ -52,7 +57,7 @@ class BucketService:
     ) -> BucketTransfers:
         """`wake` ends the coordinator's wait for messages, from any thread."""
         self._calls.wake = wake
-        return BucketTransfers(ledger, self.files, self._calls, self._heard, answer)
+        return BucketTransfers(ledger, self.files, self._calls, self._watch, self._heard, answer)
 
     def begin_serving(self, ledger: Ledger, signer: HeadSigner) -> None:
         """Once the coordinator has logged its settings."""
@@ -79,7 +84,8 @@ class BucketService:
             coordinator.answer_again()
         self._watch.step(now)
         coordinator.ledger.bucket = str(self._bucket.url), self._watch.problem
-        if now >= self._sweep_at:
+        self._counting.step(now, coordinator.ledger.cluster.state.lease_ms / 1000)
+        if now >= self._sweep_at and self._counting.is_latest:
             self._sweep_at, state = now + _SWEEP_SECONDS, coordinator.ledger.cluster.state
             self._sweep.step(now, oldest_object(state, coordinator.clock.earliest_ms))
 
@@ -89,9 +95,14 @@ class BucketService:
             self._tidy_at = now + _TIDY_SECONDS
             self.history.drop_unused()
 
-    def send_last_checkpoint(self) -> None:
-        with contextlib.suppress(BucketError, OSError):  # The next start here sends it.
-            send = functools.partial(send_checkpoints, self._bucket, self._home)
+    def send_last(self) -> None:
+        """At a clean stop."""
+
+        def send() -> None:
+            send_checkpoints(self._bucket, self._home)
+            self._counting.write()
+
+        with contextlib.suppress(BucketError, OSError):  # The next start here does both.
             Waiting(lambda: None).blocking(send, _LAST_SECONDS)
 
     def close(self) -> None:

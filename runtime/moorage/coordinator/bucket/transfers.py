@@ -2,7 +2,8 @@
 
 The coordinator does not see the bytes, so a digest is only the sender's claim, which each reader
 checks. That harms nobody else while a digest has one sender. Before it gets a second, who could
-then read the first one's copy or be given it, the coordinator checks both copies itself.
+then read the first one's copy or be given it, the coordinator checks both copies itself. An
+admin may name any payload, so one that another has claimed is checked before it stands for theirs.
 """
 
 import hashlib
@@ -12,6 +13,7 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple, TypeVar
 
 from moorage.coordinator.bucket.calls import BucketCalls
+from moorage.coordinator.bucket.watching import Watch
 from moorage.coordinator.payload_access import may_name, note_sender
 from moorage.store.bucket.catalog import Entry, name_of, now_ms
 from moorage.store.bucket.files import BucketFiles
@@ -58,12 +60,14 @@ class BucketTransfers:
         ledger: Ledger,
         files: BucketFiles,
         calls: BucketCalls,
+        watch: Watch,
         heard: dict[str, float],
         answer: Callable[[bytes, Reply], None],
     ) -> None:
         """`heard` gets the time of each upload's latest request, by its name."""
         self._ledger, self._files, self._calls, self._answer = ledger, files, calls, answer
         self._bucket, self._catalog, self._heard = files.bucket, files.catalog, heard
+        self._watch = watch
         self._routes: dict[Hashable, bytes] = {}
         """A peer that has waited for long asks again, on a new connection."""
 
@@ -99,8 +103,10 @@ class BucketTransfers:
     def _reply(self, route: bytes, key: Key, request: Request) -> Reply | None:
         ref = request.ref
         if isinstance(request, Touch):
-            return self._touch(key, request)
+            return self._touch_checked(route, key, request)
         if isinstance(request, Get):
+            if self._watch.doubt:
+                return Reply("busy", problem=self._watch.doubt)
             entry = self._catalog.get(ref.digest)
             if not entry or entry.size != ref.size:
                 return _MISSING
@@ -127,8 +133,25 @@ class BucketTransfers:
         note_sender(self._files, key, request)
         return _DONE
 
+    def _doubted_by(self, key: Key, ref: Ref) -> Entry | None:
+        entry = self._catalog.get(ref.digest) if key.role == "admin" else None
+        return entry if entry and entry.claimed else None
+
+    def _touch_checked(self, route: bytes, key: Key, touch: Touch) -> Reply | None:
+        if not (entry := self._doubted_by(key, touch.ref)):
+            return self._touch(key, touch)
+
+        def checked(is_sound: bool) -> Reply:
+            if is_sound:
+                self._catalog.note_checked(entry.name)
+            return _MISSING if self._doubted_by(key, touch.ref) else self._touch(key, touch)
+
+        name = "check", entry.name, key.public, touch.tenant, touch.user
+        return self._later(route, name, lambda: self._is_sound(entry.name, touch.ref), checked)
+
     def _is_its_own(self, key: Key, ref: Ref) -> bool:
-        return self._files.has(ref) and may_name(self._ledger, key, ref)
+        is_there = self._files.has(ref) and not self._doubted_by(key, ref)
+        return is_there and may_name(self._ledger, key, ref)
 
     def _begin(self, route: bytes, key: Key, put: Put) -> Reply | None:
         if self._is_its_own(key, put.ref):
@@ -193,12 +216,16 @@ class BucketTransfers:
                 f"the bucket has a damaged copy of the payload {ref.digest}, which a job holds. "
                 "`moorage audit verify` names that job. Have an admin erase it."
             )
+        if rival and is_rival_good and not problem:
+            self._catalog.note_checked(rival.name)
         if problem or is_rival_good:
             self._catalog.delete_unlisted(name)
             return Reply("refused", problem=problem) if problem else self._touch(key, finish)
         if rival:
             self._files.delete(ref.digest)
             refs.deleted.add(ref.digest)
-        self._catalog.add(Entry(name, ref.digest, ref.size, now_ms(), False, False), arrival.start)
+        is_claimed = not rival and key.role != "admin"
+        entry = Entry(name, ref.digest, ref.size, now_ms(), False, False, is_claimed)
+        self._catalog.add(entry, arrival.start)
         note_sender(self._files, key, finish)
         return _DONE

@@ -89,7 +89,7 @@ class TransferServer:
             if ref.size > limits.PAYLOAD:
                 problem = excess("the payload", ref.size, limits.PAYLOAD)
             elif key.scope and not (request.offset or request.data):
-                problem = coordinator.storage.take_input(key.scope, ref.size)
+                problem = coordinator.storage.take_upload(key.scope, ref)
             return Reply("refused", problem=problem) if problem else None
         if isinstance(request, Touch):
             return None if may_name(ledger, key, ref) else _MISSING

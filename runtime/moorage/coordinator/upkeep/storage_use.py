@@ -10,6 +10,7 @@ from moorage.coordinator.job_files import outputs_of
 from moorage.core.state.records import Job
 from moorage.store.ledger import Ledger
 from moorage_protocol.format.units import show_bytes
+from moorage_protocol.model.work import Ref
 from moorage_protocol.payloads.payload_store import is_file, tag_of
 
 _PAGE = 200
@@ -28,6 +29,8 @@ class StorageUse:
         self._counted: dict[str, int] = {}
         self._results, self._inputs = Counter[str](), Counter[str]()
         """Since the count. Some of those inputs may be gone again."""
+        self._uploads: set[tuple[str, Ref]] = set()
+        """Those among the inputs."""
         self._round: Iterator[None] | None = None
         self._began = self._ended = self._took = 0.0
         self._has_checkpoints = False
@@ -60,6 +63,14 @@ class StorageUse:
             )
         self._inputs[tenant] += size
         return ""
+
+    def take_upload(self, tenant: str, ref: Ref) -> str:
+        """Likewise. One that begins again is counted once."""
+        if (tenant, ref) in self._uploads or self._quota(tenant) is None:
+            return ""
+        if not (problem := self.take_input(tenant, ref.size)):
+            self._uploads.add((tenant, ref))
+        return problem
 
     def take_result(self, tenant: str, size: int, anyway: bool = False) -> str:
         """Likewise, worded as an overrun. Only what is sure to be stored counts against it."""
@@ -96,6 +107,7 @@ class StorageUse:
     def _count(self) -> Iterator[None]:
         ledger, state = self._ledger, self._state
         results, inputs = self._results.copy(), self._inputs.copy()
+        uploads = self._uploads.copy()
         tenants = [
             t for t in {*state.accounts, *state.allowances, *inputs} if self._quota(t) is not None
         ]
@@ -121,6 +133,7 @@ class StorageUse:
         self._counted = {tenant: own[tenant] + sum(shared[tenant].values()) for tenant in tenants}
         self._results -= results
         self._inputs -= inputs
+        self._uploads -= uploads
 
     def _of_unfinished(self, job: Job) -> int:
         size = 0 if is_file(job.work.input) and self._was_sent(job) else job.work.input.size

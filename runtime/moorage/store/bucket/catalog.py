@@ -23,6 +23,10 @@ class Choice(NamedTuple):
     url: str
     in_use: bool
     """False until all that was in files has been moved there."""
+    latest: int = 0
+    """No count in the bucket is higher, unless this log is an older copy."""
+    written: int = 0
+    """The last count that the bucket is known to have."""
 
 
 class Entry(NamedTuple):
@@ -35,19 +39,22 @@ class Entry(NamedTuple):
     """Any number of later jobs may name it."""
     unsent: bool
     """The coordinator has made it, and its row has all of its bytes until the bucket does."""
+    claimed: bool = False
+    """Only a tenant or a worker says that it has this digest."""
 
 
 _ENTRIES = f"SELECT {', '.join(Entry._fields)} FROM objects"
 
 
 def choice_of(db: StoreConnection) -> Choice | None:
-    row = has_table(db, "bucket") and db.execute("SELECT id, url, in_use FROM bucket").fetchone()
-    return Choice(row[0], row[1], bool(row[2])) if row else None
+    query = f"SELECT {', '.join(Choice._fields)} FROM bucket"
+    row = has_table(db, "bucket") and db.execute(query).fetchone()
+    return Choice(row[0], row[1], bool(row[2]), *row[3:]) if row else None
 
 
 def choose(db: StoreConnection, choice: Choice) -> None:
-    row = choice.id, choice.url, int(choice.in_use)
-    db.execute("INSERT OR REPLACE INTO bucket VALUES (1, ?, ?, ?)", row)
+    row = choice.id, choice.url, int(choice.in_use), choice.latest, choice.written
+    db.execute("INSERT OR REPLACE INTO bucket VALUES (1, ?, ?, ?, ?, ?)", row)
 
 
 def name_of(digest: str, token: str) -> str:
@@ -90,14 +97,17 @@ class Catalog:
         return sorted(set(names) - {name for (name,) in rows})
 
     def add(self, entry: Entry, data: bytes) -> None:
-        row = *entry[:4], int(entry.lasting), int(entry.unsent), data
-        self._db.execute("INSERT INTO objects VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+        row = *entry[:4], *map(int, entry[4:]), data
+        self._db.execute("INSERT INTO objects VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
         self.may_have_unsent |= entry.unsent
 
     def touch(self, digest: str, used: int) -> None:
         self._db.execute(
             "UPDATE objects SET used = ?, lasting = 1 WHERE digest = ?", (used, digest)
         )
+
+    def note_checked(self, name: str) -> None:
+        self._db.execute("UPDATE objects SET claimed = 0 WHERE name = ?", (name,))
 
     def page(self, after: str) -> list[Entry]:
         return self._entries("WHERE digest > ? ORDER BY digest LIMIT ?", after, _PAGE)
@@ -119,7 +129,7 @@ class Catalog:
 
     def delete_unlisted(self, name: str) -> None:
         row = name, now_ms(), b""
-        self._db.execute("INSERT OR IGNORE INTO objects VALUES (?, NULL, 0, ?, 0, 0, ?)", row)
+        self._db.execute("INSERT OR IGNORE INTO objects VALUES (?, NULL, 0, ?, 0, 0, 0, ?)", row)
         self.may_have_deleted = True
 
     def deleted(self, most: int) -> list[Entry]:

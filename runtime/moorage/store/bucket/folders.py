@@ -10,7 +10,7 @@ from moorage.store.bucket.s3 import Bucket
 from moorage.store.history.segments import DRAFT
 from moorage_protocol.payloads.payload_store import sync_folder
 
-HISTORY, CHECKPOINTS, KEYS = "history/", "checkpoints/", "keys/"
+HISTORY, CHECKPOINTS, KEYS, COUNT = "history/", "checkpoints/", "keys/", "count/"
 
 
 def names_in(bucket: Bucket, folder: str) -> list[str]:

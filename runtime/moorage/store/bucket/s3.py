@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 CONNECTIONS = 16
 _SIGNED_SECONDS = 300
-_ABSENT = ("NoSuchKey", "NoSuchUpload", "404")
+_ABSENT = ("NoSuchKey", "NoSuchUpload")
+_BARE_NOT_FOUND = "404"
+"""A proxy says that too, while the store behind it is down."""
 _LOST_PARTS = ("InvalidPart", "InvalidPartOrder", "EntityTooSmall")
 _PASSING = (408, 409, 429)
 _CREDENTIALS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or fill in ~/.aws/credentials."
@@ -70,7 +72,8 @@ class Bucket:
                     return
                 status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
                 problem = f"{self.url} answers {code} to {error.operation_name}"
-                raise BucketError(problem, status >= 500 or status in _PASSING) from None
+                may_pass = status >= 500 or status in _PASSING or code == _BARE_NOT_FOUND
+                raise BucketError(problem, may_pass) from None
             if isinstance(error, exceptions.ProfileNotFound | exceptions.PartialCredentialsError):
                 raise BucketError(f"cannot use {self.url}: {error}", may_pass=False) from None
             if isinstance(error, exceptions.BotoCoreError):
@@ -89,8 +92,12 @@ class Bucket:
         return False
 
     def size_of(self, name: str) -> int | None:
-        with self._client(*_ABSENT) as s3:
+        with self._client(*_ABSENT, _BARE_NOT_FOUND) as s3:
             return s3.head_object(**self._at(name))["ContentLength"]
+        with self._client(*_ABSENT) as s3:  # Only an answer with a body says what is not found.
+            found = s3.get_object(**self._at(name))
+            found["Body"].close()
+            return found["ContentLength"]
         return None
 
     def read(self, name: str, most: int = 0) -> bytes | None:
