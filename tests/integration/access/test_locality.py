@@ -82,18 +82,20 @@ def last(job):
     return job.explain().attempts[-1]
 
 
-def test_jobs_follow_objects_results_and_outputs_to_a_free_worker(hosts, ann, occupy):
+def test_jobs_follow_objects_results_and_outputs_to_a_free_worker(hosts, ann, occupy, tmp_path):
+    (folder := tmp_path / "project").mkdir()
     stored = ann.put(os.urandom(2 * MIB))
     first, release = occupy()
     other = last(result := ann.submit(bytes, 2 * MIB)).worker
-    files = ann.options(outputs="out").run(["sh", "-c", "head -c 2000000 /dev/urandom > out"])
+    writing = ann.options(outputs="out", cwd=folder)
+    files = writing.run(["sh", "-c", "head -c 2000000 /dev/urandom > out"])
     assert last(files).worker == last(ann.submit(len, stored)).worker == other != first
     inode = copy(hosts, other, stored).stat().st_ino
     release()
     for submit in (
         lambda: ann.submit(len, stored),
         lambda: ann.submit(len, result),
-        lambda: ann.options(inputs=files).run(["true"]),
+        lambda: ann.options(inputs=files, cwd=folder).run(["true"]),
     ):
         attempt = last(job := submit())
         assert (attempt.worker, attempt.rule) == (other, "inputs")
