@@ -8,7 +8,7 @@ GPU_EXTRA := $(if $(CUDA),$(if $(filter 11 12,$(CUDA)),cuda12,cuda13))
 # The tests of a GPU measure and fill its memory, so they run one at a time.
 SIDE_BY_SIDE := $(if $(CUDA),,-n 3 --dist loadfile)
 PLAIN := 'not (heavy or granite or browser or postgres or bucket or namespaces or sanitizer or go)'
-REST := tests/integration/daily tests/integration/receipts tests/integration/isolation tests/integration/outages tests/integration/chats tests/unit/workers/inference tests/integration/web tests/integration/kernels tests/unit/protocol/nvrtc tests/unit/runtime/simulation tests/integration/docs tests/integration/client/test_ranges.py
+REST := tests/integration/daily tests/integration/receipts tests/integration/isolation tests/integration/outages tests/integration/chats tests/unit/workers/inference tests/integration/web tests/integration/kernels tests/unit/protocol/nvrtc tests/unit/runtime/simulation tests/integration/docs tests/integration/client/test_ranges.py tests/compat/test_released_manual.py
 
 .PHONY: install demo docs reference test test-browser test-bucket test-deploy test-examples test-faults test-granite
 .PHONY: test-namespaces test-postgres test-proofs test-sanitizer test-rest fuzz soak lint bench bench-peers bench-release bench-scale bench-text bench-engines bench-transfer

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -15,14 +16,25 @@ LATEST = "73bfece"
 _FOLDERS = ("protocol", "runtime", "workers")
 
 
+def _archive(commit, *paths):
+    argv = ["git", "-C", ROOT, "archive", commit, *paths]
+    try:
+        archive = subprocess.run(argv, capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip(f"this checkout lacks the commit {commit}")
+    return tarfile.open(fileobj=io.BytesIO(archive))
+
+
+def manual_of(commit):
+    """Each page's text, by its name."""
+    with _archive(commit, "README.md", "docs/*.md") as tar:
+        pages = [each for each in tar if each.isfile()]
+        return {Path(page.name).stem: tar.extractfile(page).read().decode() for page in pages}
+
+
 class Release:
     def __init__(self, commit, folder):
-        argv = ["git", "-C", ROOT, "archive", commit, *_FOLDERS]
-        try:
-            archive = subprocess.run(argv, capture_output=True, check=True).stdout
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip(f"this checkout lacks the commit {commit}")
-        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        with _archive(commit, *_FOLDERS) as tar:
             tar.extractall(folder, filter="data")
         self.env = os.environ | {"PYTHONPATH": ":".join(str(folder / name) for name in _FOLDERS)}
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)
