@@ -72,7 +72,9 @@ def scan(
         typer.Argument(metavar="[KERNEL]...", help="Default: all, with the templates' instances."),
     ] = None,
     define: Annotated[list[str] | None, Option("--define", "-D", metavar="NAME[=VALUE]")] = None,
-    undefine: Annotated[list[str] | None, Option("--undefine", "-U", metavar="NAME")] = None,
+    undefine: Annotated[
+        list[str] | None, Option("--undefine", "-U", metavar="NAME", help="Removes a macro.")
+    ] = None,
     include: Annotated[
         list[Path] | None,
         Option("--include-dir", "-I", metavar="FOLDER", help="Where to look for headers."),
