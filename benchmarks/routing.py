@@ -9,7 +9,7 @@ from pathlib import Path
 
 from moorage.simulation.clock import SECOND
 from moorage.simulation.inputs.fleets import read_fleet
-from moorage.simulation.inputs.traces import read_trace
+from moorage.simulation.inputs.traces.formats import read_trace
 from moorage.simulation.run import simulate
 from moorage.simulation.settings import SimulationSettings
 from moorage.simulation.workload import TRACE_BLOCK, ChatRequest, Workload

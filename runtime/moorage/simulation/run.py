@@ -11,6 +11,7 @@ from moorage.simulation import cost_model
 from moorage.simulation.clock import VirtualClock
 from moorage.simulation.core_driver import CoreDriver
 from moorage.simulation.inputs.fleets import SimulatedFleet
+from moorage.simulation.inputs.traces.fleet_needs import on_cards
 from moorage.simulation.models.chat_traffic import Deployment, Server
 from moorage.simulation.models.pools import SimulatedProviders
 from moorage.simulation.models.workers import SimulatedWorkers
@@ -126,6 +127,7 @@ def simulate(
     if setup.policy == 1 and fleet.allowances:
         notes = [*workload.notes, "Policy 1 has no weights or quotas. They need --policy 2."]
         workload, fleet = replace(workload, notes=notes), SimulatedFleet(fleet.machines)
+    workload = on_cards(workload, fleet)
     if setup.preemption:
         workload, fleet = _preempting(workload, fleet, setup)
     served = None

@@ -1,15 +1,26 @@
 """What is submitted, and when. Times are microseconds from the first arrival."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from moorage_protocol.capabilities.needs import Needs
+from moorage_protocol.limits import GIB
 from moorage_protocol.model.inference import Blocks
 from moorage_protocol.model.work import Ref, Status, Work
 
 TRACE_BLOCK = 512
 NO_PAYLOAD = Ref("0" * 64, 0)
+
+
+class HostSize(NamedTuple):
+    """The defaults are those of a simulated host that is given none."""
+
+    cpus: int = 64
+    memory: int = 512 * GIB
+
+
+USUAL_HOST = HostSize()
 
 
 class Task(NamedTuple):
@@ -44,6 +55,8 @@ class Workload:
     block_tokens: int = TRACE_BLOCK
     notes: list[str] = field(default_factory=list)
     """What was left out or assumed in making it."""
+    host: HostSize | None = None
+    """Only for the record of another scheduler: a host that any of its jobs fits on."""
 
     def __len__(self) -> int:
         return len(self.tasks) + len(self.requests)
@@ -51,9 +64,6 @@ class Workload:
     @property
     def span(self) -> int:
         return (self.tasks or self.requests)[-1].arrival
-
-    def first(self, count: int | None) -> "Workload":
-        return replace(self, tasks=self.tasks[:count], requests=self.requests[:count])
 
 
 def made_up_work(id: str, name: str, needs: str) -> Work:

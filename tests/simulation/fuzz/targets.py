@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import pickle
+import re
 import sqlite3
 import time
 
@@ -22,6 +23,10 @@ from moorage.core.state.records import Job, State
 from moorage.receipts import Receipt, asking, values
 from moorage.receipts.layout import ProvenJob, ReceiptFile, Shown
 from moorage.receipts.leaves import Leaves
+from moorage.simulation.inputs.fleets import read_fleet
+from moorage.simulation.inputs.traces.formats import read_trace
+from moorage.simulation.run import simulate
+from moorage.simulation.settings import SimulationSettings
 from moorage.store.errors import DamagedIndex, LogError
 from moorage.store.event_log import Head
 from moorage.store.ledger import Ledger
@@ -43,6 +48,7 @@ from tests.simulation.fuzz.bench import Bench
 from tests.simulation.fuzz.choices import TEXTS, Choices
 from tests.simulation.fuzz.conversation import Conversation
 from tests.support.fleets import report
+from tests.support.traces import TRACES
 
 encode = msgspec.msgpack.encode
 _WORDS = (*Needs.__struct_fields__, "cc", "cpu", "label", "package", "torch", "sm_", "bf16:dense")
@@ -199,6 +205,20 @@ def prices(data, dir):
         assert read_prices(str(path)).of_hour(simulated_device("h100")) >= 0
 
 
+def traces(data, dir):
+    """What is accepted can be simulated, and every job is accounted for."""
+    choices = Choices(data)
+    text = choices.pick(TRACES)
+    words = re.split(rb"([\w.:-]+)", text)
+    words[choices.below(256) * len(words) // 256] = choices.pick((*_AMOUNTS, "", "|")).encode()
+    (path := dir / "given").write_bytes(choices.pick((choices.damage(text), b"".join(words))))
+    with contextlib.suppress(InvalidValue):
+        workload = read_trace(path, limit=20)
+        assert all(task.arrival >= 0 <= task.duration for task in workload.tasks)
+        result, _ = simulate(workload, read_fleet("4xh100,t4"), SimulationSettings())
+        assert sum(result.outcomes.values()) == len(workload)
+
+
 def payload(data, dir):
     with contextlib.suppress(PayloadError):
         assert sum(map(len, payload_store.split(data))) <= len(data)
@@ -243,4 +263,4 @@ def options(data, dir):
 
 
 _ALL = coordinator, connection, transfers, log, checkpoint, receipt, prices, payload, needs, options
-TARGETS = {f.__name__: f for f in _ALL}
+TARGETS = {f.__name__: f for f in (*_ALL, traces)}

@@ -98,7 +98,7 @@ def simulate(
         str | None, _flag("fleet", "FLEET", "As in 8xh100,4xt4, or a TOML file. Else the log's.")
     ] = None,
     trace: Annotated[
-        Path | None, _flag("trace", "FILE", "Mooncake JSONL, Azure CSV, or a CSV of jobs.")
+        Path | None, _flag("trace", "FILE", "From sacct, a public trace, or a CSV of jobs.")
     ] = None,
     log: Annotated[
         str | None, _flag("log", "PATH", "Replay this log, state directory or postgresql:// URL.")
@@ -138,7 +138,7 @@ def simulate(
     from moorage.simulation import run
     from moorage.simulation.inputs.fleets import read_fleet
     from moorage.simulation.inputs.from_log import read_history
-    from moorage.simulation.inputs.traces import read_trace
+    from moorage.simulation.inputs.traces.formats import read_trace
     from moorage.simulation.output.summary import summary
     from moorage.simulation.settings import SimulationSettings
     from moorage.store.sqlite.database import new_log
@@ -152,7 +152,9 @@ def simulate(
     given = None if fleet is None else read_fleet(fleet)
     history = None
     if trace:
-        workload = read_trace(trace.expanduser(), block_tokens).first(limit)
+        workload = read_trace(trace.expanduser(), block_tokens, limit)
+        if fleet and workload.host:
+            given = read_fleet(fleet, workload.host)
     else:
         path = log or cluster.log_path()
         with progress_bar("reading") as progress:

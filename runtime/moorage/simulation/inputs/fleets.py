@@ -14,7 +14,8 @@ from msgspec.structs import replace
 
 from moorage import settings
 from moorage.simulation.inputs import files
-from moorage.simulation.inputs.pools import HOST_CPUS, HOST_MEMORY, SimulatedPool, read_pool
+from moorage.simulation.inputs.pools import SimulatedPool, read_pool
+from moorage.simulation.workload import USUAL_HOST, HostSize
 from moorage_protocol.capabilities import BackendMechanismCapabilities, SessionCapabilities
 from moorage_protocol.capabilities.engine_features import (
     StateResidencyMechanism,
@@ -64,11 +65,11 @@ class _Group(NamedTuple):
     gpus_per_host: int = 8
     labels: Pairs = ()
     memory_limit: int = 0
-    cpus: int = HOST_CPUS
-    host_memory: int = HOST_MEMORY
+    cpus: int = 0
+    host_memory: int = 0
 
 
-def _machines(groups: list[_Group]) -> Iterator[Machine]:
+def _machines(groups: list[_Group], size: HostSize) -> Iterator[Machine]:
     """Named so that they sort as they are given, because names break ties."""
     digits = len(str(sum(group.size for group in groups) - 1))
     numbers, hosts = itertools.count(), itertools.count()
@@ -82,7 +83,7 @@ def _machines(groups: list[_Group]) -> Iterator[Machine]:
             driver=VIRTUAL_DRIVER,
         )
         python = platform.python_version()
-        amounts = group.cpus, group.host_memory
+        amounts = group.cpus or size.cpus, group.host_memory or size.memory
         report = Report(device, python, (), group.labels, *amounts, suspends=True)
         for index in range(group.size):
             if index % group.gpus_per_host == 0:
@@ -120,8 +121,8 @@ def _spelt(key: str) -> str:
 class _FleetFile:
     """tomllib keeps no positions, so the line of a faulty value is found by searching the text."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._text = path, files.read_text(path)
+    def __init__(self, path: Path, host: HostSize) -> None:
+        self._path, self._text, self._host = path, files.read_text(path), host
         self._line = 0
 
     def _seek(self, word: str, start: int, skip: int = 0) -> int:
@@ -173,7 +174,7 @@ class _FleetFile:
             raise InvalidValue("give each pool a table, as in [pools.h100]")
         for name, given in sorted(table.items()):
             self._seek(name, start)
-            yield read_pool(name, given)
+            yield read_pool(name, given, self._host)
 
     def read(self) -> SimulatedFleet:
         try:
@@ -198,12 +199,16 @@ class _FleetFile:
         except InvalidValue as error:
             raise files.at_line(self._path, self._line + 1, error) from None
         keeps_workers = "workers" not in map(_spelt, table)
-        return SimulatedFleet(list(_machines(groups)), allowances, pools, keeps_workers)
+        return SimulatedFleet(list(_machines(groups, self._host)), allowances, pools, keeps_workers)
 
 
-def read_fleet(given: str) -> SimulatedFleet:
-    """From a list like 8xh100,4xt4, or from a file, which may have only pools or tenants."""
+def read_fleet(given: str, host: HostSize = USUAL_HOST) -> SimulatedFleet:
+    """From a list like 8xh100,4xt4, or from a file, which may have only pools or tenants.
+
+    `host` is the size of those that are given none.
+    """
     if "." in given or "/" in given or Path(given[:200]).is_file():
-        return _FleetFile(Path(given).expanduser()).read()
+        return _FleetFile(Path(given).expanduser(), host).read()
     counts = Counter(settings.read_gpus(given, "--fleet"))
-    return SimulatedFleet(list(_machines([_Group(gpu, count) for gpu, count in counts.items()])))
+    groups = [_Group(gpu, count) for gpu, count in counts.items()]
+    return SimulatedFleet(list(_machines(groups, host)))

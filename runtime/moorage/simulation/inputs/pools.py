@@ -8,16 +8,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from moorage.core.state.records import State
+from moorage.simulation.workload import USUAL_HOST, HostSize
 from moorage_protocol.capabilities.worker_report import Report
 from moorage_protocol.errors import InvalidValue
 from moorage_protocol.format.units import parse_seconds, show_seconds
 from moorage_protocol.host.pool_settings import read_pools
-from moorage_protocol.limits import GIB
 from moorage_protocol.model import events as e
 from moorage_protocol.model.pools import Pool
 
-HOST_CPUS, HOST_MEMORY = 64, 512 * GIB
-"""Of any simulated host that is given none."""
 _STARTUP_MS = 120_000
 
 
@@ -33,15 +31,15 @@ class SimulatedPool(NamedTuple):
         return f"pool {pool.name} of {pool.least} to {pool.most} nodes ({pool.workers} x {model})"
 
 
-def _as_declared(pool: Pool) -> Report:
-    offers, host_memory = pool.offers, pool.offers.host_memory or HOST_MEMORY
+def _as_declared(pool: Pool, host: HostSize = USUAL_HOST) -> Report:
+    offers, host_memory = pool.offers, pool.offers.host_memory or host.memory
     device = replace(
         offers.device,
         profile=replace(offers.device.profile, supports_distributed_collectives=True),
         memory=offers.device.memory or host_memory,
         simulated=True,
     )
-    cpus = offers.cpus or HOST_CPUS
+    cpus = offers.cpus or host.cpus
     return replace(offers, device=device, cpus=cpus, host_memory=host_memory, suspends=True)
 
 
@@ -49,7 +47,7 @@ def _usual_startup_ms(pool: Pool) -> int:
     return min(_STARTUP_MS, pool.start_ms // 2)
 
 
-def read_pool(name: str, table: object) -> SimulatedPool:
+def read_pool(name: str, table: object, host: HostSize) -> SimulatedPool:
     """A table of the coordinator's settings, which may also have `startup`."""
     given = None
     if isinstance(table, dict):
@@ -62,7 +60,7 @@ def read_pool(name: str, table: object) -> SimulatedPool:
             f"every node of {name} would fail: its startup must be shorter than its "
             f"start_timeout of {show_seconds(pool.start_ms / 1000)}"
         )
-    return SimulatedPool(pool, _as_declared(pool), ms)
+    return SimulatedPool(pool, _as_declared(pool, host), ms)
 
 
 class LoggedPools:

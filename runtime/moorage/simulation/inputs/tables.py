@@ -1,71 +1,154 @@
 """Tables as spreadsheets and scripts save them, and the values in their cells."""
 
 import csv
-import io
+import functools
 import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from decimal import Decimal
+from typing import TypeVar
 
 from moorage.audit.time_ranges import date_micros
 from moorage.simulation.clock import SECOND
 from moorage_protocol.errors import InvalidValue
 from moorage_protocol.format.units import parse_seconds
 
+T = TypeVar("T")
 _DELIMITERS = ",;\t|"
 _PREAMBLE = 20
 """How many lines of titles and comments may come before the header."""
 _NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
+_DASHES = re.compile(r"-+( -+)+\s*")
+_ABSENT = frozenset(("unknown", "none", "nan", "nat", "null", "n/a", "na"))
 _MARKED = re.compile(r"(\d*)([.,])(\d+)\s*[a-zA-Z]*")
 
 
+@functools.lru_cache(maxsize=1024)
 def column(title: str) -> str:
     """So that ContextTokens, context_tokens and "Context tokens" are the same."""
     return re.sub(r"[\s_-]", "", title).lower()
 
 
-class Sheet:
-    """The header is the first line that has one of the `known` columns, beside another."""
+def require(found: Collection[str], names: Sequence[str], what: str) -> None:
+    for name in names:
+        if column(name) not in found:
+            raise InvalidValue(f"{what} has no {name}")
 
-    def __init__(self, text: str, known: Collection[str]) -> None:
+
+def present(cell: str | None) -> str:
+    """Empty where a program has written a word for that, such as Unknown or nan."""
+    return "" if cell is None or cell.lower() in _ABSENT else cell
+
+
+def _lines(text: str) -> Iterator[str]:
+    """Without a second copy of the text, which may be large."""
+    return (found[0] for found in re.finditer(r".*\n|.+", text))
+
+
+class Sheet:
+    """The header is the first line that has one of the `known` columns, beside another.
+
+    Its columns are separated by a delimiter, or have the widths of a line of dashes below it.
+    A file without a header has the columns that are `given`.
+    """
+
+    def __init__(self, text: str, known: Collection[str], given: Sequence[str] = ()) -> None:
         self._text = text
-        self.columns: list[str] = []
+        self.columns = [column(name) for name in given]
         self.line, self._delimiter, self._mark = 0, ",", ""
-        lines = ((n, line) for n, line in enumerate(io.StringIO(text), 1) if line.strip())
-        for number, line in itertools.islice(lines, _PREAMBLE):
+        self._widths: list[slice] = []
+        self._has_quotes = False
+        self._has_dates: bool | None = None
+        lines = ((n, line[:10_000]) for n, line in enumerate(_lines(text), 1) if line.strip())
+        head = [] if given else [*itertools.islice(lines, _PREAMBLE), (0, "")]
+        for (number, line), (_, below) in itertools.pairwise(head):
+            dashes = re.finditer("-+", below) if _DASHES.fullmatch(below) else ()
+            self._widths = [slice(*found.span()) for found in dashes]
             for delimiter in _DELIMITERS:
-                reader = csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)
-                cells = next(reader)
+                reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+                cells = [line[width] for width in self._widths] or next(reader)
                 if len(cells) > 1 and any(column(cell) in known for cell in cells):
                     self.columns = [column(cell) for cell in cells]
-                    self.line, self._delimiter = number, delimiter
+                    self.line, self._delimiter, self._has_quotes = number, delimiter, '"' in line
                     return
 
-    def rows(self) -> Iterator[dict[str, str]]:
-        """Each without its empty cells. Meanwhile `line` is where the row starts."""
+    def _split(self, lines: Iterator[str], is_quoted: bool) -> Iterator[list[str]]:
+        if self._widths:
+            # Programs in C pad to a number of bytes.
+            encoded = (b"" if _DASHES.fullmatch(line) else line.encode() for line in lines)
+            return ([line[w].decode(errors="replace") for w in self._widths] for line in encoded)
+        if not is_quoted:
+            return (line.split(self._delimiter) for line in lines)
+        return csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)
+
+    def rows(
+        self, mend: Callable[[list[str]], list[str]] | None = None
+    ) -> Iterator[dict[str, str]]:
+        """Each without its empty cells. Meanwhile `line` is where the row starts.
+
+        `mend` is for a program that writes | between cells and never quotes them. It is given each
+        row that has more or fewer cells than the header.
+        """
         for name in self.columns:
             if name and self.columns.count(name) > 1:
                 raise InvalidValue(f"there are two columns named {name}")
-        header = self.line
-        lines = itertools.islice(io.StringIO(self._text), header, None)
-        reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)
+        mend = mend if self._delimiter == "|" and not self._has_quotes else None
+        lines = itertools.islice(_lines(self._text), self.line, None)
         try:
             self.line += 1
-            for row in reader:
+            for row in self._split(lines, mend is None):
                 cells = [cell.strip() for cell in row]
-                if any("\n" in cell for cell in cells):
+                if "\n" in "".join(cells):
                     raise InvalidValue("a quote opens here, and does not close on this line")
-                comment = cells and cells[0].startswith("#") and not any(cells[1:])
-                if any(cells) and not comment and list(map(column, cells)) != self.columns:
+                if self._is_data(cells):
+                    if mend and len(cells) != len(self.columns):
+                        cells = mend(cells)
                     if any(cells[len(self.columns) :]):
                         raise InvalidValue(
                             f"it has {len(cells)} cells, and the header {len(self.columns)}. Put "
                             f"quotes around a cell that contains {self._delimiter!r}."
                         )
-                    yield {k: cell for k, cell in zip(self.columns, cells, strict=False) if cell}
-                self.line = header + reader.line_num + 1
+                    if cells:
+                        yield {k: v for k, v in zip(self.columns, cells, strict=False) if v}
+                self.line += 1
         except csv.Error as error:
             raise InvalidValue(str(error)) from None
+
+    def _is_data(self, cells: list[str]) -> bool:
+        """Not if it is blank, a comment, or the header again, as in files that were joined."""
+        if not any(cells) or (cells[0].startswith("#") and not any(cells[1:])):
+            return False
+        return column(cells[0]) != self.columns[0] or list(map(column, cells)) != self.columns
+
+    def timed(
+        self, required: Sequence[str], read: Callable[[dict[str, str]], T]
+    ) -> Iterator[tuple[int, T]]:
+        """Each row with its time since the earliest, which is in the first required column."""
+        require(self.columns, required, "the header")
+        rows = []
+        for cells in self.rows():
+            require(cells, required, "this row")
+            rows.append((self._time(cells[column(required[0])], required[0]), read(cells)))
+        start = min((time for time, _ in rows), default=0)
+        return ((time - start, row) for time, row in rows)
+
+    def _time(self, cell: str, name: str) -> int:
+        is_date, time = self.moment(cell, name)
+        if self._has_dates not in (None, is_date):
+            raise InvalidValue(f"{name} has dates in some rows, and seconds in others")
+        self._has_dates = is_date
+        return time
+
+    def time(self, cells: dict[str, str], name: str) -> int | None:
+        """The microseconds in that column, if the row has any."""
+        return self._time(cell, name) if (cell := present(cells.get(column(name)))) else None
+
+    def amount(self, cells: dict[str, str], name: str) -> float:
+        """The number in that column, or else 0."""
+        text = self.decimal(cell := present(cells.get(column(name))) or "0", name)
+        if not _NUMBER.fullmatch(text) or float(text) >= 1 << 31:
+            raise InvalidValue(f"{name}: {cell!r} is not a number of 0 or more, in digits only")
+        return float(text)
 
     def decimal(self, cell: str, name: str) -> str:
         """With a point for its decimal mark. 1,234 is read only where it cannot be thousands."""

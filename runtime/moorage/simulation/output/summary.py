@@ -14,7 +14,7 @@ def _time(seconds: float) -> str:
     return show_seconds(seconds) if seconds else "0"
 
 
-def _spread(spread: Spread | None) -> str:
+def show_spread(spread: Spread | None) -> str:
     return " / ".join(map(_time, (spread.p50, spread.p95, spread.max))) if spread else "-"
 
 
@@ -26,14 +26,14 @@ def _rows(figures: Figures, tenants: bool, has_pools: bool) -> Iterator[tuple[st
     yield "utilisation", f"{figures.utilisation:.1%}"
     if figures.max_load_ratio:
         yield "busiest worker", f"{figures.max_load_ratio:.2f} x the mean"
-    yield "wait p50 / p95 / max", _spread(figures.wait)
+    yield "wait p50 / p95 / max", show_spread(figures.wait)
     used = sum(tenant.device_seconds for tenant in figures.tenants.values())
     for name, tenant in figures.tenants.items() if tenants else ():
         share = tenant.device_seconds / (used or 1)
-        yield f"  of {name}", f"{_spread(tenant.wait)} ({share:.0%} of device time)"
+        yield f"  of {name}", f"{show_spread(tenant.wait)} ({share:.0%} of device time)"
     if 1 < len(figures.wait_by_priority) <= _MOST_PRIORITIES:
         for priority, wait in figures.wait_by_priority.items():
-            yield f"  at priority {priority}", _spread(wait)
+            yield f"  at priority {priority}", show_spread(wait)
     for name, count in (("preemptions", figures.preemptions), ("suspensions", figures.suspensions)):
         if count:
             yield name, f"{count:,}"
@@ -60,7 +60,7 @@ def summary(result: SimulationResult) -> str:
     has_pools = bool(result.pools or (result.actual and result.actual.pools))
     simulated = dict(_rows(result, tenants, has_pools))
     if result.time_to_first_token:
-        simulated["first token p50 / p95 / max"] = _spread(result.time_to_first_token)
+        simulated["first token p50 / p95 / max"] = show_spread(result.time_to_first_token)
     if result.hit_rate is not None:
         pooled = f"one cache of the total size: {result.pooled_hit_rate:.1%}"
         simulated["cache hit rate"] = f"{result.hit_rate:.1%} of blocks ({pooled})"

@@ -1,11 +1,12 @@
 """Traces and fleets as people save them."""
 
+import json
 import re
 
 import pytest
 
 from moorage.simulation.inputs.fleets import read_fleet
-from moorage.simulation.inputs.traces import read_trace
+from moorage.simulation.inputs.traces.formats import read_trace
 from moorage.simulation.workload import ChatRequest
 from moorage_protocol.errors import InvalidValue
 from moorage_protocol.limits import GIB
@@ -70,6 +71,13 @@ def test_mooncake(write):
     assert read_trace(write(backwards)) == read_trace(write(MOONCAKE))
 
 
+def test_mooncake_as_an_array_or_over_several_lines(write):
+    records = list(map(json.loads, MOONCAKE.splitlines()))
+    pretty = "\n".join(json.dumps(record, indent=2) for record in records)
+    for text in (json.dumps(records), json.dumps(records, indent=2), pretty):
+        assert read_trace(write(text)) == read_trace(write(MOONCAKE))
+
+
 def test_azure(write):
     assert read_trace(write(AZURE)).requests == [(0, (), 300, 40), (1_750_000, (), 20, 9)]
 
@@ -80,6 +88,45 @@ def test_jobs(write):
     assert (a.needs.bf16, a.work.memory, a.work.priority) == (True, 1.5 * GIB, -2)
     assert (a.work.preemptible, b.work.preemptible) == (True, False)
     assert (b.work.gang, c.work.gang, c.work.tenant) == (Gang(4, one_model=True), None, "default")
+
+
+def test_times_and_names_as_people_write_them(write):
+    text = (
+        "arrival,duration,name,tenant\n"
+        "2024-01-31 9:05,1-02:00:00,sweep \U0001f9d1\u200d\U0001f52c,\xe9quipe\n"
+        "2024-1-31 10:05,1h30m,b,e\u0301quipe\n"
+    )
+    a, b = read_trace(write(text)).tasks
+    assert [a[:2], b[:2]] == [(0, 93_600e6), (3600e6, 5400e6)]
+    assert a.work.name == "sweep \U0001f9d1\u200d\U0001f52c"
+    assert a.work.tenant == b.work.tenant == "\xe9quipe"
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "busy"),
+    [
+        ("needs", "gpu_model=T4|V100", [0, 60]),
+        ("needs", "gpus=0", [0, 0]),
+        ("gpus", "0", [0, 0]),
+    ],
+)
+def test_needs_as_people_write_them(write, simulate, column, cell, busy):
+    trace = write(f"arrival,duration,{column}\n0,60,{cell}")
+    found = simulate("--fleet", "h100,v100", "--trace", trace)
+    assert (found["outcomes"], [*found["busy_seconds"].values()]) == ({"succeeded": 1}, busy)
+
+
+def test_two_halves_share_a_gpu_and_a_third_waits(write, simulate):
+    trace = write("arrival,duration,gpus\n" + "0,60,0.5\n" * 3)
+    found = simulate("--fleet", "t4", "--trace", trace)
+    assert (found["wait"], found["notes"]) == ({"p50": 0, "p95": 60, "max": 60}, [])
+    (note,) = simulate("--fleet", "t4,h100", "--trace", trace)["notes"]
+    assert note.endswith("that part of the smallest card that fits its needs: 3 jobs.")
+
+
+def test_a_card_in_a_written_trace_is_a_need_on_any_fleet(write, simulate):
+    trace = write("arrival,duration,needs,gpus\n0,60,T4|V100,0.5")
+    assert simulate("--fleet", "h100", "--trace", trace)["outcomes"] == {"refused": 1}
 
 
 def test_a_fleet_file(write):
@@ -128,6 +175,7 @@ def test_the_dialect_does_not_matter(write, way):
         ("arrival,duration,name\n0,1,caf\xe9".encode("cp1252"), "line 2: .* not UTF-8"),
         (AZURE.replace("300", "3.000"), "line 2: ContextTokens: '3.000'"),
         (MOONCAKE[:-9], "line 3: this is not one JSON object"),
+        (f"[{MOONCAKE}", "line 3: .* array is not closed"),
         (MOONCAKE.replace("hash_ids", "ids"), "line 1: this request has no hash_ids"),
         (MOONCAKE.replace("[9]", "[1, 2, 3]"), "line 3: .* --block-tokens"),
     ],

@@ -1,0 +1,1 @@
+"""Workloads from files: one module for each source."""

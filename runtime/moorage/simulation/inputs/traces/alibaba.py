@@ -1,0 +1,89 @@
+"""Alibaba's GPU traces: the pods of 2023, and the tasks of its platform PAI in 2020.
+
+The layouts are in github.com/alibaba/clusterdata, under cluster-trace-gpu-v2023 and -v2020.
+"""
+
+import math
+import re
+from pathlib import Path
+
+from moorage.simulation.inputs import files
+from moorage.simulation.inputs.tables import Sheet, column, present, require, whole_number
+from moorage.simulation.inputs.traces.recording import RecordedJob, Recording, Resources
+from moorage_protocol.errors import InvalidValue
+from moorage_protocol.limits import GIB
+
+PODS = ("gpu_milli", "num_gpu", "creation_time", "scheduled_time", "deletion_time")
+PAI_TASKS = (
+    *("job_name", "task_name", "inst_num", "status", "start_time", "end_time"),
+    *("plan_cpu", "plan_mem", "plan_gpu", "gpu_type"),
+)
+PAI_TASK_ROW = re.compile(r"\s*\w+,[^,\n]*,[\d.]+,(Terminated|Failed|Running|Waiting)(,[\d.]*){5},")
+"""PAI's tables are published without their headers."""
+_PAI_JOBS = ("job_name", "inst_id", "user", "status", "start_time", "end_time")
+_PAI_JOBS_FILE = "pai_job_table.csv"
+
+
+def _models(spec: str) -> tuple[str, ...]:
+    """V100M16 and V100M32 are the V100 with 16 and 32 GB."""
+    return tuple(re.sub(r"(?<=\d)M\d+$", "", name) for name in spec.split("|") if name)
+
+
+def read_pods(sheet: Sheet) -> Recording:
+    require(sheet.columns, PODS, "the header")
+    recording = Recording("Alibaba's trace of 2023")
+    for cells in sheet.rows():
+        require(cells, PODS[:2], "this row")
+        gpus: float = whole_number(cells["numgpu"], "num_gpu")
+        resources = Resources(
+            min(sheet.amount(cells, "gpu_milli") / 1000, 1) if gpus == 1 else gpus,
+            sheet.amount(cells, "cpu_milli") / 1000,
+            sheet.amount(cells, "memory_mib") * (1 << 20),
+            gpu_models=_models(present(cells.get("gpuspec"))),
+        )
+        times = [sheet.time(cells, name) for name in PODS[2:]]
+        name, phase = cells.get("name", ""), cells.get("podphase", "")
+        recording.add(RecordedJob(name, "", phase, resources, *times))
+    return recording
+
+
+def _submissions(path: Path) -> dict[str, tuple[str, int | None]]:
+    """Each job's user and time of submission."""
+    text = files.read_text(path)
+    if not (sheet := Sheet(text, [column("inst_id")])).columns:
+        sheet = Sheet(text, (), _PAI_JOBS)
+    try:
+        return {
+            cells.get("jobname", ""): (cells.get("user", ""), sheet.time(cells, "start_time"))
+            for cells in sheet.rows()
+        }
+    except InvalidValue as error:
+        raise files.at_line(path, sheet.line, error) from None
+
+
+def read_pai(sheet: Sheet, folder: Path) -> Recording:
+    """A row is a task: some instances, each with that percentage of a GPU and of a CPU."""
+    require(sheet.columns, PAI_TASKS[:-1], "the header")
+    recording, submissions = Recording("Alibaba's trace of 2020"), {}
+    if (folder / _PAI_JOBS_FILE).is_file():
+        submissions = _submissions(folder / _PAI_JOBS_FILE)
+    for cells in sheet.rows():
+        count = whole_number(cells.get("instnum", 1), "inst_num")
+        gpus = sheet.amount(cells, "plan_gpu") / 100
+        resources = Resources(
+            gpus if gpus < 1 else math.ceil(gpus) * count,
+            sheet.amount(cells, "plan_cpu") / 100 * count,
+            sheet.amount(cells, "plan_mem") * GIB * count,
+            count,
+        )
+        started, ended = (sheet.time(cells, name) or None for name in ("start_time", "end_time"))
+        user, submitted = submissions.get(cells.get("jobname", ""), ("", None))
+        if started and ended and not submitted:
+            recording.assumed[
+                f"Not in a {_PAI_JOBS_FILE} beside it, so without a user, and submitted at its start"
+            ] += 1
+        # Nothing says until when a task ran that is still marked as running.
+        state = cells.get("status", "") if ended else ""
+        times = submitted or started, started, ended
+        recording.add(RecordedJob(cells.get("taskname", ""), user, state, resources, *times))
+    return recording
