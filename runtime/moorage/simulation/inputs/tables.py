@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from decimal import Decimal
 from typing import TypeVar
 
-from moorage.audit.time_ranges import date_micros
 from moorage.simulation.clock import SECOND
 from moorage_protocol.errors import InvalidValue
-from moorage_protocol.format.units import parse_seconds
+from moorage_protocol.format.durations import parse_seconds
+from moorage_protocol.format.times import date_micros
 
 T = TypeVar("T")
 _DELIMITERS = ",;\t|"
