@@ -16,6 +16,7 @@ from moorage_protocol.capabilities.needs import read_count, read_flag, read_labe
 from moorage_protocol.capabilities.worker_report import ISOLATION_LEVELS
 from moorage_protocol.errors import InvalidValue, unknown
 from moorage_protocol.format.durations import parse_seconds
+from moorage_protocol.format.text_files import text_of_file
 from moorage_protocol.format.units import parse_bytes
 from moorage_protocol.host.bucket_url import parse_bucket_url
 from moorage_protocol.host.daemon_config import (
@@ -384,9 +385,7 @@ def _read(given: Mapping[str, object], source: Callable[[str], str]) -> dict[str
 def read_toml(path: Path) -> dict[str, Any]:
     """Raises OSError, or InvalidValue."""
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InvalidValue(f"{path} is not UTF-8, as TOML must be. Save it as UTF-8.") from None
+        return tomllib.loads(text_of_file(path.read_bytes(), path))
     except tomllib.TOMLDecodeError as error:
         raise InvalidValue(f"{path} is not valid TOML: {error}") from None
 

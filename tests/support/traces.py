@@ -51,7 +51,9 @@ def as_json(has_lists):
             yield {"type": key.partition("/")[0], "name": key.partition("/")[2], "count": count}
 
     jobs = []
-    for number, (id, name, user, account, *times, elapsed, state, asked, got) in enumerate(ROWS[1:]):
+    for number, (id, name, user, account, *times, elapsed, state, asked, got) in enumerate(
+        ROWS[1:]
+    ):
         time = dict(zip(("submission", "start", "end"), map(seconds, times), strict=True))
         time["elapsed"] = {"1-02:00:00": 93_600, "00:20:00": 1200, "00:01:00": 60}.get(elapsed, 0)
         job = {"job_id": number, "name": name, "user": user, "account": account, "time": time}
@@ -121,7 +123,6 @@ PHILLY = json.dumps(
     ],
     indent=4,
 )
-
 
 
 _OWN = "arrival,duration,needs,gpus,tenant\n0,1h,bf16,0.5,a\n1.5,00:01:00,H100|T4,2,b"

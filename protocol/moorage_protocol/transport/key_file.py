@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from moorage_protocol.errors import InvalidValue
+from moorage_protocol.format.text_files import decode_text
 from moorage_protocol.model.keys import Key, PublicKey
 from moorage_protocol.transport.addresses import read_addresses
 
@@ -35,7 +36,7 @@ class KeyFile(Key, frozen=True, kw_only=True):
 def read_key_file(path: str | Path) -> KeyFile:
     try:
         with open(path, "rb") as file:
-            table = tomllib.loads(file.read(_LONGEST).decode("utf-8-sig"))
+            table = tomllib.loads(decode_text(file.read(_LONGEST)))
         if "addresses" in table:
             table["addresses"] = read_addresses(table["addresses"], "addresses")
         return msgspec.convert(table, KeyFile)

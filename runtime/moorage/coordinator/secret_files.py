@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from moorage_protocol.errors import Error
+from moorage_protocol.format.text_files import decode_text
 from moorage_protocol.payloads.payload_store import write_whole
 
 _SIZE = 32
@@ -12,7 +13,7 @@ _SIZE = 32
 
 def read_secret(path: Path, if_damaged: str = "") -> bytes:
     try:
-        if len(secret := bytes.fromhex(path.read_text(encoding="utf-8-sig"))) == _SIZE:
+        if len(secret := bytes.fromhex(decode_text(path.read_bytes()))) == _SIZE:
             return secret
     except OSError as error:
         raise Error(f"cannot use {path}: {error.strerror}.") from None

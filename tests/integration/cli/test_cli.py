@@ -154,7 +154,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch):
         (b"leese = 1", "Did you mean 'lease'"),
         (b'lease = "soon"', "lease in .*'soon'"),
         (b"lease =", "not valid TOML"),
-        ("lease = 1".encode("utf-16"), "not UTF-8"),
+        ("lease = 1\n# caf\xe9".encode("cp1252"), "line 2: this is not UTF-8"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, content, message):

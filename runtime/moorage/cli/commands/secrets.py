@@ -11,6 +11,7 @@ from moorage.cli.printing import print_json, print_table
 from moorage.settings import read_secret_name
 from moorage_protocol import limits
 from moorage_protocol.errors import InvalidValue
+from moorage_protocol.format.text_files import decode_text
 
 Name = Annotated[str, typer.Argument(help="The variable that jobs get it as.")]
 Tenant = Annotated[str | None, Option(help="Whose it is.")]
@@ -20,7 +21,7 @@ def _value(name: str) -> str:
     if sys.stdin.isatty():
         return getpass.getpass(f"{name}: ").strip()
     try:  # Editors, `echo` and pasting put spaces and line breaks around a value.
-        return sys.stdin.buffer.read(2 * limits.SECRET).decode("utf-8-sig").strip()
+        return decode_text(sys.stdin.buffer.read(8 * limits.SECRET)).strip()
     except UnicodeDecodeError:
         raise InvalidValue(f"the value of {name} is not UTF-8. Save it as that.") from None
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from moorage_protocol.errors import InvalidValue
+from moorage_protocol.format.text_files import decode_text
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -21,11 +22,11 @@ def _compiled(text: str) -> "GitIgnoreSpec":
 
 def rules_in(folder: Path) -> Rules:
     try:
-        text = (folder / ".gitignore").read_text(encoding="utf-8-sig", errors="surrogateescape")
+        data = (folder / ".gitignore").read_bytes()
     except (FileNotFoundError, IsADirectoryError):
         return ()
     try:
-        return ((folder, _compiled(text)),)
+        return ((folder, _compiled(decode_text(data, "surrogateescape"))),)
     except ValueError as error:
         raise InvalidValue(f"code: {folder / '.gitignore'} cannot be read: {error}") from None
 

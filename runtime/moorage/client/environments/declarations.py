@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moorage_protocol.errors import InvalidValue
+from moorage_protocol.format.text_files import decode_text, read_text_file
 
 OWN_SERIES = "{}.{}".format(*sys.version_info)
 LOCKS = "uv.lock", "pylock.toml", "poetry.lock", "pdm.lock"
@@ -28,15 +29,6 @@ class Declarations(NamedTuple):
         return self.project.parent if self.project else Path.cwd()
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InvalidValue(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InvalidValue(f"{path} is not UTF-8. Save it as that.") from None
-
-
 def _toml(text: str, path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
@@ -45,13 +37,13 @@ def _toml(text: str, path: Path) -> dict[str, Any]:
 
 
 def table_of(path: Path) -> dict[str, Any]:
-    return _toml(read_text(path), path) if path.is_file() else {}
+    return _toml(read_text_file(path), path) if path.is_file() else {}
 
 
 def header_of(script: Path) -> dict[str, Any] | None:
     """Its inline metadata."""
     try:
-        found = _HEADER.search(script.read_text(encoding="utf-8-sig", errors="replace"))
+        found = _HEADER.search(decode_text(script.read_bytes(), "replace"))
     except OSError:
         return None
     return _toml(re.sub(r"(?m)^# ?", "", found[1]), script) if found else None
@@ -77,8 +69,8 @@ def project_file(path: Path) -> Path:
 
 def included(listing: Path, depth: int = 8) -> Iterator[Path]:
     """The files that a requirements file names with -r or -c."""
-    text = listing.read_text(errors="replace") if depth and listing.is_file() else ""
-    for name in re.findall(r"(?m)^\W?(?:-[rc]|--requirement|--constraint)[ =]*(\S+)", text):
+    text = decode_text(listing.read_bytes(), "replace") if depth and listing.is_file() else ""
+    for name in re.findall(r"(?m)^[ \t]*(?:-[rc]|--requirement|--constraint)[ =]*(\S+)", text):
         yield listing.parent / name
         yield from included(listing.parent / name, depth - 1)
 
@@ -122,7 +114,7 @@ def choose_python(declared: Declarations, is_pickled: bool, of_workers: Iterable
         return OWN_SERIES
     if not declared.python:
         chosen = declared.folder / ".python-version"
-        named = read_text(chosen) if declared.project and chosen.is_file() else ""
+        named = read_text_file(chosen) if declared.project and chosen.is_file() else ""
         choices = [*re.findall(r"(?m)^[^#\d]*(3\.\d+)", named)[:1], *of_workers, OWN_SERIES]
         choices += (f"3.{minor}" for minor in (*range(11, 20), 10, 9, 8))
     if not (fitting := [series for series in choices if allows(versions, series)]):

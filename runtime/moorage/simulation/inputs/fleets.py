@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from moorage import settings
-from moorage.simulation.inputs import files
 from moorage.simulation.inputs.pools import SimulatedPool, read_pool
 from moorage.simulation.workload import USUAL_HOST, HostSize
 from moorage_protocol.capabilities import BackendMechanismCapabilities, SessionCapabilities
@@ -25,6 +24,7 @@ from moorage_protocol.capabilities.gpu_catalog import MAX_FLEET, simulated_devic
 from moorage_protocol.capabilities.needs import read_count, read_labels, read_text
 from moorage_protocol.capabilities.worker_report import Report
 from moorage_protocol.errors import InvalidValue, unknown
+from moorage_protocol.format.text_files import at_line, read_text_file
 from moorage_protocol.format.units import parse_bytes, show_bytes
 from moorage_protocol.model.inference import VIRTUAL_DRIVER
 from moorage_protocol.model.tenants import Allowance
@@ -122,7 +122,7 @@ class _FleetFile:
     """tomllib keeps no positions, so the line of a faulty value is found by searching the text."""
 
     def __init__(self, path: Path, host: HostSize) -> None:
-        self._path, self._text, self._host = path, files.read_text(path), host
+        self._path, self._text, self._host = path, read_text_file(path), host
         self._line = 0
 
     def _seek(self, word: str, start: int, skip: int = 0) -> int:
@@ -197,7 +197,7 @@ class _FleetFile:
                     if sum(group.size for group in groups) > MAX_FLEET:
                         raise InvalidValue(f"a fleet has at most {MAX_FLEET:,} GPUs")
         except InvalidValue as error:
-            raise files.at_line(self._path, self._line + 1, error) from None
+            raise at_line(self._path, self._line + 1, error) from None
         keeps_workers = "workers" not in map(_spelt, table)
         return SimulatedFleet(list(_machines(groups, self._host)), allowances, pools, keeps_workers)
 

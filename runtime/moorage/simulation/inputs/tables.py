@@ -10,14 +10,17 @@ from typing import TypeVar
 
 from moorage.simulation.clock import SECOND
 from moorage_protocol.errors import InvalidValue
-from moorage_protocol.format.durations import parse_seconds
+from moorage_protocol.format.durations import Unclear, seconds_in
 from moorage_protocol.format.times import date_micros
 
 T = TypeVar("T")
 _DELIMITERS = ",;\t|"
 _PREAMBLE = 20
 """How many lines of titles and comments may come before the header."""
-_NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
+_NUMBER = re.compile(r"\d+\.?\d*|\.\d+", re.ASCII)
+_SIGNED_OR_SCIENTIFIC = re.compile(r"\+\d*\.?\d+|\+?(\d+[.,]?\d*|\.\d+)[eE][+-]?\d{1,2}", re.ASCII)
+_DATE = re.compile(r"\d+[-/.]\d+[-/.]\d+|\d{8}T|\d{4}-\d\d?$|.*[a-zA-Z]{3}.*[ -]\d{4}\b")
+"""It has a date's marks, or a month's name and then a year."""
 _DASHES = re.compile(r"-+( -+)+\s*")
 _ABSENT = frozenset(("unknown", "none", "nan", "nat", "null", "n/a", "na"))
 _MARKED = re.compile(r"(\d*)([.,])(\d+)\s*[a-zA-Z]*")
@@ -46,7 +49,7 @@ def _lines(text: str) -> Iterator[str]:
 
 
 class Sheet:
-    """The header is the first line that has one of the `known` columns, beside another.
+    """The header is the early line that has the most `known` columns, and not only one cell.
 
     Its columns are separated by a delimiter, or have the widths of a line of dashes below it.
     A file without a header has the columns that are `given`.
@@ -61,16 +64,17 @@ class Sheet:
         self._has_dates: bool | None = None
         lines = ((n, line[:10_000]) for n, line in enumerate(_lines(text), 1) if line.strip())
         head = [] if given else [*itertools.islice(lines, _PREAMBLE), (0, "")]
+        most = 0
         for (number, line), (_, below) in itertools.pairwise(head):
             dashes = re.finditer("-+", below) if _DASHES.fullmatch(below) else ()
-            self._widths = [slice(*found.span()) for found in dashes]
+            widths = [slice(*found.span()) for found in dashes]
             for delimiter in _DELIMITERS:
                 reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
-                cells = [line[width] for width in self._widths] or next(reader)
-                if len(cells) > 1 and any(column(cell) in known for cell in cells):
-                    self.columns = [column(cell) for cell in cells]
+                cells = [line[width] for width in widths] or next(reader)
+                columns = [column(cell) for cell in cells]
+                if len(cells) > 1 and (count := len({*columns}.intersection(known))) > most:
+                    most, self.columns, self._widths = count, columns, widths
                     self.line, self._delimiter, self._has_quotes = number, delimiter, '"' in line
-                    return
 
     def _split(self, lines: Iterator[str], is_quoted: bool) -> Iterator[list[str]]:
         if self._widths:
@@ -102,7 +106,7 @@ class Sheet:
                     raise InvalidValue("a quote opens here, and does not close on this line")
                 if self._is_data(cells):
                     if mend and len(cells) != len(self.columns):
-                        cells = mend(cells)
+                        cells = [cell.strip() for cell in mend(row)]
                     if any(cells[len(self.columns) :]):
                         raise InvalidValue(
                             f"it has {len(cells)} cells, and the header {len(self.columns)}. Put "
@@ -133,7 +137,7 @@ class Sheet:
         return ((time - start, row) for time, row in rows)
 
     def _time(self, cell: str, name: str) -> int:
-        is_date, time = self.moment(cell, name)
+        is_date, time = self._moment(cell, name)
         if self._has_dates not in (None, is_date):
             raise InvalidValue(f"{name} has dates in some rows, and seconds in others")
         self._has_dates = is_date
@@ -151,7 +155,9 @@ class Sheet:
         return float(text)
 
     def decimal(self, cell: str, name: str) -> str:
-        """With a point for its decimal mark. 1,234 is read only where it cannot be thousands."""
+        """In digits and a point. 1,234 is read only where it cannot be thousands."""
+        if _SIGNED_OR_SCIENTIFIC.fullmatch(cell):
+            return f"{Decimal(cell.replace(',', '.')):f}"
         if not (found := _MARKED.fullmatch(cell)):
             return cell
         whole, mark, fraction = found.groups()
@@ -174,32 +180,29 @@ class Sheet:
         return self._mark
 
     def micros(self, cell: str, name: str) -> int:
-        """From seconds, a number with a unit, or hours:minutes:seconds."""
+        """Of a duration, which here may be 0."""
         text = self.decimal(cell, name)
-        if clock := re.fullmatch(r"(\d{1,6}):([0-5]\d):([0-5]\d(?:[.,]\d+)?)", text):
-            minutes = int(clock[1]) * 60 + int(clock[2])
-            seconds = minutes * 60 + Decimal(clock[3].replace(",", "."))
-        elif _NUMBER.fullmatch(text):
-            seconds = Decimal(text)
-        elif re.fullmatch(r"0+(\.0*)?\s*[a-z]+", text):
-            seconds = Decimal(0)
-        else:
-            seconds = Decimal(parse_seconds(text, name))
+        try:
+            seconds = seconds_in(text)
+        except ValueError as error:
+            raise _refusal(name, cell, error, "a duration, such as 90, 1h30m or 01:30:00") from None
         if seconds > 10**10:
             raise InvalidValue(f"{name}: {cell!r} is too large for a number of seconds")
         return round(seconds * SECOND)
 
-    def moment(self, cell: str, name: str) -> tuple[bool, int]:
+    def _moment(self, cell: str, name: str) -> tuple[bool, int]:
         """Whether it is a date, and its microseconds. A date without a zone is in UTC."""
+        if not _DATE.match(cell):
+            return False, self.micros(cell, name)
         try:
-            if not re.match(r"\d+[-/.]\d+[-/.]\d+|\d{8}T", cell):
-                return False, self.micros(cell, name)
             return True, date_micros(cell)
-        except ValueError:
-            raise InvalidValue(
-                f"{name}: {cell!r} is not plainly a time. Give seconds, as in 1500 or 1500.25, "
-                "or a date with the year first, as in 2024-01-31 18:15:46.68."
-            ) from None
+        except ValueError as error:
+            raise _refusal(name, cell, error, "a time, such as 2024-01-31 18:15:46.68") from None
+
+
+def _refusal(name: str, cell: str, error: ValueError, expected: str) -> InvalidValue:
+    why = error if isinstance(error, Unclear) else f"is not {expected}"
+    return InvalidValue(f"{name}: {cell!r} {why}.")
 
 
 def whole_number(cell: object, name: str, least: int = 0) -> int:

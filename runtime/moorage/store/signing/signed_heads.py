@@ -6,7 +6,6 @@ Those of release 0.2 have no tree, and a layout of their own.
 
 import contextlib
 import hashlib
-import json
 import os
 import re
 from base64 import b64decode, b64encode
@@ -20,6 +19,7 @@ from msgspec.structs import replace
 from moorage.store.errors import LogError
 from moorage.store.event_log import Head
 from moorage.store.signing.signing_key import SigningKey, is_signed
+from moorage_protocol.format.text_files import decode_text
 from moorage_protocol.payloads.payload_store import write_whole
 from moorage_protocol.record import Record
 
@@ -133,7 +133,7 @@ def read_text(path: Path) -> str:
         raise LogError(f"cannot read {path}: {error.strerror}") from error
     if len(data) > _LONGEST:
         raise LogError(f"{path} is too large to be a checkpoint or a key")
-    return data.decode(json.detect_encoding(data), errors="replace")
+    return decode_text(data, "replace")
 
 
 def latest_in(path: str) -> Checkpoint:

@@ -8,6 +8,7 @@ import os
 from pathlib import Path
 
 from moorage.store.errors import LogError
+from moorage_protocol.format.text_files import decode_text
 from moorage_protocol.payloads.payload_store import write_whole
 
 
@@ -26,7 +27,9 @@ class SigningKey:
                 path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 with contextlib.suppress(FileExistsError):  # Another cluster shares it.
                     write_whole(path, made, os.link)
-            key = forms.load_pem_private_key(path.read_bytes(), None)
+            key = forms.load_pem_private_key(
+                decode_text(path.read_bytes(), "replace").encode(), None
+            )
         except OSError as error:
             raise LogError(f"cannot use the signing key {path}: {error.strerror}") from None
         except (ValueError, TypeError, UnsupportedAlgorithm):

@@ -1,7 +1,5 @@
 """Made-up rows in the layouts of the public traces of clusters."""
 
-import json
-
 import pytest
 
 from moorage.simulation.inputs.traces.formats import read_trace
@@ -51,7 +49,9 @@ def test_alibabas_tasks(write):
     assert (half.needs.gpu_share, half.work.cpus, half.work.host_memory) == (0.5, 4, 1.5 * GIB)
     assert (gang.work.gang, gang.work.cpus) == (Gang(6, one_model=True), 4)
     assert workload.notes[1] == "Left out: 1 row that had no end; 1 row that never started."
-    header = "job_name,task_name,inst_num,status,start_time,end_time,plan_cpu,plan_mem,plan_gpu,gpu_type"
+    header = (
+        "job_name,task_name,inst_num,status,start_time,end_time,plan_cpu,plan_mem,plan_gpu,gpu_type"
+    )
     assert read_trace(write(f"{header}\n{PAI}")) == workload
     assert read_trace(write(PAI), limit=2).tasks == workload.tasks[:2]
 
@@ -109,5 +109,5 @@ def test_a_faulty_trace_names_the_cause(write, content, message):
 
 
 def test_an_archive_is_named_as_one(write):
-    with pytest.raises(InvalidValue, match="is an archive. Unpack it"):
+    with pytest.raises(InvalidValue, match=r"is an archive\. Unpack it"):
         read_trace(write(b"\x1f\x8b\x08", "pai_task_table.tar.gz"))

@@ -1,8 +1,7 @@
 """Slurm's accounting, in the ways that people export it."""
 
-import json
 import re
-from datetime import UTC, datetime
+from datetime import datetime
 
 import pytest
 
@@ -27,7 +26,9 @@ def one_job(write, **changes):
 def test_each_kind_of_row(write):
     workload = read_trace(write(EXPORT))
     train, sweep, prepare, again, serve = workload.tasks
-    assert [(t.work.name, t.work.tenant, t.arrival / 1e6, t.duration / 1e6) for t in workload.tasks] == [
+    assert [
+        (t.work.name, t.work.tenant, t.arrival / 1e6, t.duration / 1e6) for t in workload.tasks
+    ] == [
         ("träin", "vision", 0, 93_600),
         ("sweep", "speech", 60, 1200),
         ("prepare", "speech", 120, 60),
@@ -121,7 +122,10 @@ def test_a_site_that_does_not_account_for_gpus_is_told(write):
             table([["JobID", "AllocCPUS", "State"], ["1", "2", "FAILED"]], [12, 10, 10]),
             "line 1: this is from sacct, but has no Submit, Start, Elapsed, AllocTRES. Export it",
         ),
-        (table(ROWS, [12, 10, 9, 10, 19, 19, 19, 10, 10, 10, 10]), "line 3: AllocTRES is cut short"),
+        (
+            table(ROWS, [12, 10, 9, 10, 19, 19, 19, 10, 10, 10, 10]),
+            "line 3: AllocTRES is cut short",
+        ),
         (without("JobID", "User"), "has no JobID"),
         (without("User").replace("12345678_100.extern", "12345678_10+"), "line 6: .* a step looks"),
         (EXPORT.partition("\n")[2], "sacct prints, with its header"),

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from moorage_protocol.format.text_files import decode_text
 from moorage_workers.inference.errors import Unavailable
 
 T = TypeVar("T")
@@ -17,7 +18,7 @@ def damaged(path: Path, cause: object) -> Unavailable:
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return decode_text(path.read_bytes())
     except OSError as error:
         raise damaged(path, error.strerror) from None
     except UnicodeDecodeError:

@@ -7,10 +7,11 @@ import math
 import re
 from pathlib import Path
 
-from moorage.simulation.inputs import files
 from moorage.simulation.inputs.tables import Sheet, column, present, require, whole_number
 from moorage.simulation.inputs.traces.recording import RecordedJob, Recording, Resources
+from moorage_protocol.capabilities.card_names import choices
 from moorage_protocol.errors import InvalidValue
+from moorage_protocol.format.text_files import at_line, read_text_file
 from moorage_protocol.limits import GIB
 
 PODS = ("gpu_milli", "num_gpu", "creation_time", "scheduled_time", "deletion_time")
@@ -22,11 +23,12 @@ PAI_TASK_ROW = re.compile(r"\s*\w+,[^,\n]*,[\d.]+,(Terminated|Failed|Running|Wai
 """PAI's tables are published without their headers."""
 _PAI_JOBS = ("job_name", "inst_id", "user", "status", "start_time", "end_time")
 _PAI_JOBS_FILE = "pai_job_table.csv"
+_WITHOUT_JOB = f"Not in a {_PAI_JOBS_FILE} beside it, so without a user, and submitted at its start"
 
 
 def _models(spec: str) -> tuple[str, ...]:
     """V100M16 and V100M32 are the V100 with 16 and 32 GB."""
-    return tuple(re.sub(r"(?<=\d)M\d+$", "", name) for name in spec.split("|") if name)
+    return tuple(re.sub(r"(?<=\d)M\d+$", "", name) for name in choices(spec) if name)
 
 
 def read_pods(sheet: Sheet) -> Recording:
@@ -49,7 +51,7 @@ def read_pods(sheet: Sheet) -> Recording:
 
 def _submissions(path: Path) -> dict[str, tuple[str, int | None]]:
     """Each job's user and time of submission."""
-    text = files.read_text(path)
+    text = read_text_file(path)
     if not (sheet := Sheet(text, [column("inst_id")])).columns:
         sheet = Sheet(text, (), _PAI_JOBS)
     try:
@@ -58,7 +60,7 @@ def _submissions(path: Path) -> dict[str, tuple[str, int | None]]:
             for cells in sheet.rows()
         }
     except InvalidValue as error:
-        raise files.at_line(path, sheet.line, error) from None
+        raise at_line(path, sheet.line, error) from None
 
 
 def read_pai(sheet: Sheet, folder: Path) -> Recording:
@@ -79,9 +81,7 @@ def read_pai(sheet: Sheet, folder: Path) -> Recording:
         started, ended = (sheet.time(cells, name) or None for name in ("start_time", "end_time"))
         user, submitted = submissions.get(cells.get("jobname", ""), ("", None))
         if started and ended and not submitted:
-            recording.assumed[
-                f"Not in a {_PAI_JOBS_FILE} beside it, so without a user, and submitted at its start"
-            ] += 1
+            recording.assumed[_WITHOUT_JOB] += 1
         # Nothing says until when a task ran that is still marked as running.
         state = cells.get("status", "") if ended else ""
         times = submitted or started, started, ended

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import msgspec
 
-from moorage.simulation.inputs import files
 from moorage.simulation.inputs.tables import Sheet, column
 from moorage.simulation.inputs.traces import alibaba, helios, jobs, philly, requests, sacct
 from moorage.simulation.inputs.traces.recording import Recording
 from moorage.simulation.workload import TRACE_BLOCK, Workload
 from moorage_protocol.errors import InvalidValue
+from moorage_protocol.format.text_files import at_line, read_text_file
 
 _ARCHIVES = (".gz", ".tgz", ".tar", ".zip", ".bz2", ".xz", ".zst")
 _JSON = re.compile(r"(\s*(#|//).*\n)*+\s*[{[]")
@@ -60,7 +60,7 @@ def _rows(path: Path, sheet: Sheet, limit: int | None) -> Workload | Recording:
 def _table(path: Path, text: str, limit: int | None) -> Workload | Recording:
     sheet = Sheet(text, _KNOWN, alibaba.PAI_TASKS if alibaba.PAI_TASK_ROW.match(text) else ())
     if not sheet.columns:
-        raise files.at_line(
+        raise at_line(
             path,
             1,
             f"expected a header with {' and '.join(jobs.REQUIRED)}; or what sacct prints, with its "
@@ -71,14 +71,14 @@ def _table(path: Path, text: str, limit: int | None) -> Workload | Recording:
     try:
         return _rows(path, sheet, limit)
     except InvalidValue as error:
-        raise files.at_line(path, sheet.line, error) from None
+        raise at_line(path, sheet.line, error) from None
 
 
 def read_trace(path: Path, block_tokens: int = TRACE_BLOCK, limit: int | None = None) -> Workload:
     """Only its first `limit` jobs, if that is given."""
     if path.suffix.lower() in _ARCHIVES:
         raise InvalidValue(f"{path} is an archive. Unpack it, and give the trace that is in it.")
-    text = files.read_text(path)
+    text = read_text_file(path)
     found = _json(path, text, block_tokens) if _JSON.match(text) else _table(path, text, limit)
     try:
         workload = found.workload(limit) if isinstance(found, Recording) else found

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from moorage.simulation.inputs.tables import Sheet, whole_number
+from moorage.simulation.inputs.tables import Sheet, present, whole_number
 from moorage.simulation.workload import Task, Workload, made_up_work
 from moorage_protocol.capabilities.needs import Needs, read_flag, read_title
 from moorage_protocol.errors import InvalidValue, unknown
@@ -87,8 +87,8 @@ class _Reader:
         needs = [cells.get("needs", "")]
         if "memory" in cells and not re.fullmatch(r"0([.,]0*)?", cells["memory"]):
             needs.append(f"memory={self._sheet.decimal(cells['memory'], 'memory')}")
-        if "gpus" in cells and (count := self._sheet.amount(cells, "gpus")) != 1:
-            needs.append(f"gpus={count:g}")
+        if gpus := present(cells.get("gpus")):  # Unlike gpus=1, gpu=1 makes no gang of one.
+            needs.append(f"gpu={self._sheet.decimal(gpus, 'gpus')}")
         return JobRow(
             read_title(cells.get("name", "job"), "name"),
             self._tenant(cells.get("tenant", "default")),

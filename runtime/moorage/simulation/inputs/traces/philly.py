@@ -4,7 +4,8 @@ import msgspec
 
 from moorage.simulation.inputs.tables import present
 from moorage.simulation.inputs.traces.recording import RecordedJob, Recording, Resources
-from moorage_protocol.format.times import parse_time
+from moorage_protocol.errors import InvalidValue
+from moorage_protocol.format.times import date_micros
 
 
 class _Server(msgspec.Struct):
@@ -26,7 +27,10 @@ class _Job(msgspec.Struct):
 
 
 def _time(text: str | None, job: _Job) -> int | None:
-    return parse_time(text, f"job {job.jobid}") * 1000 if text and present(text) else None
+    try:
+        return date_micros(text) if text and present(text) else None
+    except ValueError:
+        raise InvalidValue(f"job {job.jobid}: {text!r} is not a time") from None
 
 
 def read_json(text: str) -> Recording:

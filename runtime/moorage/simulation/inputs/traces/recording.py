@@ -57,13 +57,12 @@ def _needs(held: Resources) -> tuple[Needs, int]:
         raise InvalidValue(f"a job has at most {GANG:,} nodes, not {nodes:,}")
     parts = nodes if held.gpus < 1 else math.ceil(held.gpus)
     needs = Needs(
-        gpu=held.gpus > 0,
+        gpu=parts if held.gpus >= 1 else f"{held.gpus:f}",
         cpus=max(held.cpus // parts, 1) if parts > 1 and held.cpus else held.cpus or None,
         host_memory=int(held.host_memory // parts),
         gpu_models=held.gpu_models if held.gpus else (),
-        **({"gpu_share": held.gpus} if held.gpus < 1 else {}),
-        **({"memory": held.memory} if held.gpus == 1 else {}),
-        **({"gpus": parts, "same_host": nodes == 1} if held.gpus > 1 else {}),
+        memory=held.memory if held.gpus == 1 else 0,
+        same_host=held.gpus > 1 and nodes == 1,
     )
     return needs, nodes if held.gpus < 1 else 1
 

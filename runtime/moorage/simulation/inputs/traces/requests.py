@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from moorage.simulation.inputs import files
 from moorage.simulation.inputs.tables import Sheet, column, require, whole_number
 from moorage.simulation.workload import ChatRequest
 from moorage_protocol.errors import InvalidValue
+from moorage_protocol.format.text_files import at_line
 
 MOONCAKE = ("timestamp", "input_length", "output_length", "hash_ids")
 AZURE = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
@@ -73,7 +73,7 @@ def read_mooncake(path: Path, text: str, block_tokens: int) -> list[ChatRequest]
     try:
         requests = sorted(_request(record, block_tokens) for record in records)
     except InvalidValue as error:
-        raise files.at_line(path, records.line, error) from None
+        raise at_line(path, records.line, error) from None
     # Real hashes are too wide for the log's names of blocks.
     names: dict[int, int] = {}
     return [

@@ -101,7 +101,7 @@ def _is_step(cells: dict[str, str], columns: list[str]) -> bool:
     """Its id is as in 12.batch. Where that is cut short, only a job has a user or a partition."""
     ids = [cells[name] for name in ("jobid", "jobidraw") if name in cells]
     if any("." in id or not id.endswith("+") for id in ids):
-        return any(re.search(r"\.(?!0$)|\.0$", id) for id in ids)
+        return any("." in id for id in ids)
     if not (signs := [name for name in ("user", "partition") if name in columns]):
         raise InvalidValue(f"without all of its JobID, a step looks like a job. {_EXPORT}")
     return not any(name in cells for name in signs)
