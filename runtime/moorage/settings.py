@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ from moorage_protocol.capabilities.worker_report import ISOLATION_LEVELS
 from moorage_protocol.errors import InvalidValue, unknown
 from moorage_protocol.format.durations import parse_seconds
 from moorage_protocol.format.text_files import text_of_file
+from moorage_protocol.format.toml_text import parse_toml
 from moorage_protocol.format.units import parse_bytes
 from moorage_protocol.host.bucket_url import parse_bucket_url
 from moorage_protocol.host.daemon_config import (
@@ -384,10 +384,7 @@ def _read(given: Mapping[str, object], source: Callable[[str], str]) -> dict[str
 
 def read_toml(path: Path) -> dict[str, Any]:
     """Raises OSError, or InvalidValue."""
-    try:
-        return tomllib.loads(text_of_file(path.read_bytes(), path))
-    except tomllib.TOMLDecodeError as error:
-        raise InvalidValue(f"{path} is not valid TOML: {error}") from None
+    return parse_toml(text_of_file(path.read_bytes(), path), path)
 
 
 def _from_file(named: str | os.PathLike[str] | None) -> dict[str, Any]:

@@ -2,13 +2,13 @@
 
 import re
 import sys
-import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from moorage_protocol.errors import InvalidValue
 from moorage_protocol.format.text_files import decode_text, read_text_file
+from moorage_protocol.format.toml_text import parse_toml
 
 OWN_SERIES = "{}.{}".format(*sys.version_info)
 LOCKS = "uv.lock", "pylock.toml", "poetry.lock", "pdm.lock"
@@ -29,15 +29,8 @@ class Declarations(NamedTuple):
         return self.project.parent if self.project else Path.cwd()
 
 
-def _toml(text: str, path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise InvalidValue(f"{path}: {error}") from None
-
-
 def table_of(path: Path) -> dict[str, Any]:
-    return _toml(read_text_file(path), path) if path.is_file() else {}
+    return parse_toml(read_text_file(path), path) if path.is_file() else {}
 
 
 def header_of(script: Path) -> dict[str, Any] | None:
@@ -46,7 +39,7 @@ def header_of(script: Path) -> dict[str, Any] | None:
         found = _HEADER.search(decode_text(script.read_bytes(), "replace"))
     except OSError:
         return None
-    return _toml(re.sub(r"(?m)^# ?", "", found[1]), script) if found else None
+    return parse_toml(re.sub(r"(?m)^# ?", "", found[1]), script) if found else None
 
 
 def project_file(path: Path) -> Path:

@@ -3,7 +3,6 @@
 import itertools
 import platform
 import re
-import tomllib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -25,6 +24,7 @@ from moorage_protocol.capabilities.needs import read_count, read_labels, read_te
 from moorage_protocol.capabilities.worker_report import Report
 from moorage_protocol.errors import InvalidValue, unknown
 from moorage_protocol.format.text_files import at_line, read_text_file
+from moorage_protocol.format.toml_text import parse_toml
 from moorage_protocol.format.units import parse_bytes, show_bytes
 from moorage_protocol.model.inference import VIRTUAL_DRIVER
 from moorage_protocol.model.tenants import Allowance
@@ -177,10 +177,7 @@ class _FleetFile:
             yield read_pool(name, given, self._host)
 
     def read(self) -> SimulatedFleet:
-        try:
-            table = tomllib.loads(self._text)
-        except tomllib.TOMLDecodeError as error:
-            raise InvalidValue(f"{self._path} is not valid TOML: {error}") from None
+        table = parse_toml(self._text, self._path)
         groups: list[_Group] = []
         allowances: dict[str, Allowance] = {}
         pools: list[SimulatedPool] = []

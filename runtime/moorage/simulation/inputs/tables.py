@@ -22,6 +22,9 @@ _SIGNED_OR_SCIENTIFIC = re.compile(r"\+\d*\.?\d+|\+?(\d+[.,]?\d*|\.\d+)[eE][+-]?
 _DATE = re.compile(r"\d+[-/.]\d+[-/.]\d+|\d{8}T|\d{4}-\d\d?$|.*[a-zA-Z]{3}.*[ -]\d{4}\b")
 """It has a date's marks, or a month's name and then a year."""
 _DASHES = re.compile(r"-+( -+)+\s*")
+_TOTALS = ("total", "totals", "grandtotal", "sum")
+_SPREADSHEET_DAYS = range(36_526 * SECOND, 54_789 * SECOND)
+"""The numbers that a spreadsheet keeps for the dates from 2000 to 2050, if read as seconds."""
 _ABSENT = frozenset(("unknown", "none", "nan", "nat", "null", "n/a", "na"))
 _MARKED = re.compile(r"(\d*)([.,])(\d+)\s*[a-zA-Z]*")
 
@@ -48,6 +51,10 @@ def _lines(text: str) -> Iterator[str]:
     return (found[0] for found in re.finditer(r".*\n|.+", text))
 
 
+def first_line(text: str) -> str:
+    return next((line for line in _lines(text) if line.strip()), "")[:10_000]
+
+
 class Sheet:
     """The header is the early line that has the most `known` columns, and not only one cell.
 
@@ -62,8 +69,11 @@ class Sheet:
         self._widths: list[slice] = []
         self._has_quotes = False
         self._has_dates: bool | None = None
+        self.notes: list[str] = []
         lines = ((n, line[:10_000]) for n, line in enumerate(_lines(text), 1) if line.strip())
         head = [] if given else [*itertools.islice(lines, _PREAMBLE), (0, "")]
+        if given:
+            self._delimiter = max(_DELIMITERS, key=first_line(text).count)
         most = 0
         for (number, line), (_, below) in itertools.pairwise(head):
             dashes = re.finditer("-+", below) if _DASHES.fullmatch(below) else ()
@@ -98,6 +108,7 @@ class Sheet:
                 raise InvalidValue(f"there are two columns named {name}")
         mend = mend if self._delimiter == "|" and not self._has_quotes else None
         lines = itertools.islice(_lines(self._text), self.line, None)
+        last = "", 0
         try:
             self.line += 1
             for row in self._split(lines, mend is None):
@@ -113,10 +124,14 @@ class Sheet:
                             f"quotes around a cell that contains {self._delimiter!r}."
                         )
                     if cells:
+                        last = cells[0], self.line
                         yield {k: v for k, v in zip(self.columns, cells, strict=False) if v}
                 self.line += 1
         except csv.Error as error:
             raise InvalidValue(str(error)) from None
+        if column(last[0]) in _TOTALS:
+            self.line = last[1]
+            raise InvalidValue("this looks like a row of totals. Remove it, or rename it.")
 
     def _is_data(self, cells: list[str]) -> bool:
         """Not if it is blank, a comment, or the header again, as in files that were joined."""
@@ -134,6 +149,11 @@ class Sheet:
             require(cells, required, "this row")
             rows.append((self._time(cells[column(required[0])], required[0]), read(cells)))
         start = min((time for time, _ in rows), default=0)
+        if rows and all(time in _SPREADSHEET_DAYS for time, _ in rows):
+            self.notes.append(
+                f"{required[0]} is read as seconds. If it has a spreadsheet's numbers for days, "
+                "save it as dates."
+            )
         return ((time - start, row) for time, row in rows)
 
     def _time(self, cell: str, name: str) -> int:
@@ -146,6 +166,15 @@ class Sheet:
     def time(self, cells: dict[str, str], name: str) -> int | None:
         """The microseconds in that column, if the row has any."""
         return self._time(cell, name) if (cell := present(cells.get(column(name)))) else None
+
+    def date(self, cells: dict[str, str], name: str) -> int | None:
+        """The same for a column of dates, in which a number can only be seconds since 1970."""
+        if (time := self.time(cells, name)) and time in _SPREADSHEET_DAYS:
+            raise InvalidValue(
+                f"{name}: {cells[column(name)]!r} looks like a spreadsheet's number for a day. "
+                "Save it as a date, as in 2024-01-31 18:15:46."
+            )
+        return time
 
     def amount(self, cells: dict[str, str], name: str) -> float:
         """The number in that column, or else 0."""

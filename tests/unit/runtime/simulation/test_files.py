@@ -108,12 +108,41 @@ def test_times_and_names_as_people_write_them(write):
         ("needs", "gpu_model=T4|V100", [0, 60]),
         ("needs", "gpus=0", [0, 0]),
         ("gpus", "0", [0, 0]),
+        ("gpus", "v100:1", [0, 60]),
     ],
 )
 def test_needs_as_people_write_them(write, simulate, column, cell, busy):
     trace = write(f"arrival,duration,{column}\n0,60,{cell}")
     found = simulate("--fleet", "h100,v100", "--trace", trace)
     assert (found["outcomes"], [*found["busy_seconds"].values()]) == ({"succeeded": 1}, busy)
+
+
+@pytest.mark.parametrize(
+    ("cell", "seconds"),
+    [("0", 0), ("0s", 0), ("1.5E+03", 1500), ("PT1H", 3600), ("2-12", 216_000), ("1w", 604_800)],
+)
+def test_a_duration_is_read_as_everywhere_and_may_be_0(write, cell, seconds):
+    (task,) = read_trace(write(f"arrival,duration\n0,{cell}")).tasks
+    assert task.duration == seconds * 1e6
+
+
+def test_a_date_is_read_as_everywhere(write):
+    text = 'arrival,duration\n2026-1,1\n2 Jan 2026,1\n"January 3, 2026 1:00 pm",1'
+    assert [task.arrival / 3600e6 for task in read_trace(write(text)).tasks] == [0, 24, 61]
+
+
+def test_a_count_of_gpus_is_read_as_everywhere(write):
+    text = "arrival,duration,gpus\n0,1,h100:2\n1,1,2.0E+00\n2,1,1.0\n3,1,nan"
+    tasks = read_trace(write(text)).tasks
+    assert [task.work.gang for task in tasks] == [Gang(2, one_model=True)] * 2 + [None] * 2
+    assert tasks[0].needs.gpu_model == "h100"
+
+
+def test_arrivals_that_may_be_a_spreadsheets_days_get_a_note(write):
+    workload = read_trace(write("arrival,duration\n45322.25,60\n45325.75,60"))
+    assert workload.tasks[1].arrival == 3.5e6
+    assert workload.notes[0].startswith("arrival is read as seconds.")
+    assert read_trace(write("arrival,duration\n0,60\n45325.75,60")).notes == []
 
 
 def test_two_halves_share_a_gpu_and_a_third_waits(write, simulate):
@@ -162,6 +191,11 @@ def test_the_dialect_does_not_matter(write, way):
         ("arrival,duration,Duration\n0,1,1", "line 1: there are two columns"),
         ("arrival,duration\n\n0,1\n1,\n", "line 4: this row has no duration"),
         ("arrival,duration\n0,-1", "line 2: duration: '-1'"),
+        ("arrival,duration\n0,30:00", "line 2: duration: '30:00' may be 30h0m, or 30m0s"),
+        ("arrival,duration\n0,3M", "line 2: .* minutes or months"),
+        ("arrival,duration\n2024-02-30,1", "line 2: arrival: '2024-02-30' is not a time"),
+        ("arrival,duration,gpus\n0,1,1.5", "line 2: .* neither a part of one GPU nor a whole"),
+        ("name,arrival,duration\na,1,1\nTotal,1,1\n\n", "line 3: .* a row of totals"),
         ("arrival,duration\nnan,1", "line 2: arrival: 'nan'"),
         ("arrival,duration\n0,1,5", "line 2: it has 3 cells"),
         ('arrival,duration\n0,"1,500"', "line 2: .* thousands"),
@@ -192,6 +226,7 @@ def test_a_faulty_trace_names_line_and_cause(write, content, message):
         ("count = 4", "count = 0", "line 3: count"),
         ("count = 4", "cuont = 4", "line 3: .* Did you mean 'count'"),
         ("count = 4", "count = 4,", "not valid TOML.*line 3"),
+        ("count = 4", "count =\xa04", "not valid TOML.*line 3.* no-break spaces"),
         ('gpu = "t4"', "", "line 7: these workers have no GPU"),
         ("8GiB", "80GiB", "line 7: memory_limit is more than"),
         ("weight = 3", "weight = 0", "line 12: .*weight"),

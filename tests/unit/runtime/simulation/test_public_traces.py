@@ -56,6 +56,20 @@ def test_alibabas_tasks(write):
     assert read_trace(write(PAI), limit=2).tasks == workload.tasks[:2]
 
 
+@pytest.mark.parametrize(
+    "saved",
+    [
+        PAI.replace(",", ";").replace(".", ","),
+        PAI.replace(",", "\t"),
+        PAI.replace(",", ", ").replace("\n", ",\n"),
+        "\n".join('"' + line.replace(",", '","') + '"' for line in PAI.splitlines()),
+    ],
+    ids=["semicolons", "tabs", "padded", "quoted"],
+)
+def test_alibabas_tasks_have_no_header_also_after_a_spreadsheet(write, saved):
+    assert read_trace(write(saved)) == read_trace(write(PAI))
+
+
 def test_helios(write):
     workload = read_trace(write(HELIOS))
     assert outline(workload) == [("1", "vcA", 0, 3600, "succeeded"), ("2", "vcB", 5, 10, "exited")]
@@ -98,6 +112,7 @@ def test_each_runs_whole_on_a_list_of_cards_and_is_read_as_windows_saves_it(writ
         (PAI.replace("3.0", "3.5"), "line 3: inst_num: '3.5'"),
         (PAI_JOBS, "expected .* pai_task_table"),
         (HELIOS.replace(",16,", ",99999,"), "line 2: gpus: a gang has at most"),
+        (HELIOS.replace("2020-05-01 10:00:00", "43952.42"), "line 2: .* a spreadsheet's number"),
         (PHILLY.replace("09:03", "29:03"), "job twice: .* is not a time"),
         (PHILLY.replace('"vc"', '"cv"'), "not as Philly's cluster_job_log has it: .*`vc`"),
     ],

@@ -131,6 +131,7 @@ def test_a_site_that_does_not_account_for_gpus_is_told(write):
         (EXPORT.partition("\n")[2], "sacct prints, with its header"),
         (EXPORT[:-60], "line 11: it has 7 cells"),
         (EXPORT.replace("2026-03-02T09:00:00", "Ystday 09:00"), "line 2: Submit: 'Ystday"),
+        (EXPORT.replace("2026-03-02T09:00:00", "46083.375"), "line 2: .* a spreadsheet's number"),
         (EXPORT.replace("gpu=16,", "gpu=x,"), "line 2: gres/gpu: 'x'"),
         (f"{HEADER}\n{'|'.join(ROWS[6])}", "no job that ran, only 1 row that never started"),
         (as_json(True)[:-9], "not as sacct --json has it"),

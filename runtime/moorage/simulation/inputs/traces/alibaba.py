@@ -19,8 +19,7 @@ PAI_TASKS = (
     *("job_name", "task_name", "inst_num", "status", "start_time", "end_time"),
     *("plan_cpu", "plan_mem", "plan_gpu", "gpu_type"),
 )
-PAI_TASK_ROW = re.compile(r"\s*\w+,[^,\n]*,[\d.]+,(Terminated|Failed|Running|Waiting)(,[\d.]*){5},")
-"""PAI's tables are published without their headers."""
+_PAI_STATES = ("Terminated", "Failed", "Running", "Waiting")
 _PAI_JOBS = ("job_name", "inst_id", "user", "status", "start_time", "end_time")
 _PAI_JOBS_FILE = "pai_job_table.csv"
 _WITHOUT_JOB = f"Not in a {_PAI_JOBS_FILE} beside it, so without a user, and submitted at its start"
@@ -47,6 +46,12 @@ def read_pods(sheet: Sheet) -> Recording:
         name, phase = cells.get("name", ""), cells.get("podphase", "")
         recording.add(RecordedJob(name, "", phase, resources, *times))
     return recording
+
+
+def is_pai_task(line: str) -> bool:
+    """PAI's tables are published without their headers."""
+    rows = (line.split(delimiter) for delimiter in ",;\t")
+    return any(len(row) >= len(PAI_TASKS) and row[3].strip('" ') in _PAI_STATES for row in rows)
 
 
 def _submissions(path: Path) -> dict[str, tuple[str, int | None]]:

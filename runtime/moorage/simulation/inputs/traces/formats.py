@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from moorage.simulation.inputs.tables import Sheet, column
+from moorage.simulation.inputs.tables import Sheet, column, first_line
 from moorage.simulation.inputs.traces import alibaba, helios, jobs, philly, requests, sacct
 from moorage.simulation.inputs.traces.recording import Recording
 from moorage.simulation.workload import TRACE_BLOCK, Workload
@@ -53,12 +53,12 @@ def _rows(path: Path, sheet: Sheet, limit: int | None) -> Workload | Recording:
         case "sacct":
             return sacct.read_table(sheet)
         case "azure":
-            return Workload(requests=requests.read_azure(sheet))
+            return Workload(requests=requests.read_azure(sheet), notes=sheet.notes)
     return jobs.read_jobs(sheet, limit)
 
 
 def _table(path: Path, text: str, limit: int | None) -> Workload | Recording:
-    sheet = Sheet(text, _KNOWN, alibaba.PAI_TASKS if alibaba.PAI_TASK_ROW.match(text) else ())
+    sheet = Sheet(text, _KNOWN, alibaba.PAI_TASKS if alibaba.is_pai_task(first_line(text)) else ())
     if not sheet.columns:
         raise at_line(
             path,

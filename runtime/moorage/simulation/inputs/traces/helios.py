@@ -24,6 +24,6 @@ def read_table(sheet: Sheet) -> Recording:
             nodes,
         )
         name, tenant = cells.get("jobid", ""), cells.get("vc") or cells.get("user", "")
-        times = [sheet.time(cells, name) for name in COLUMNS[2:]]
+        times = [sheet.date(cells, name) for name in COLUMNS[2:]]
         recording.add(RecordedJob(name, tenant, cells.get("state", ""), resources, *times), name)
     return recording

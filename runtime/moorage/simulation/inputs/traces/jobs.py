@@ -108,4 +108,5 @@ def read_jobs(sheet: Sheet, limit: int | None) -> Workload:
         if difflib.get_close_matches(name, set(known) - set(sheet.columns), cutoff=0.7):
             raise unknown("column", name, known)
     tasks = tasks_of(in_order(sheet.timed(REQUIRED, _Reader(sheet).row)), limit)
-    return Workload(tasks, notes=[f"Columns not used: {', '.join(ignored)}."] if ignored else [])
+    unused = [f"Columns not used: {', '.join(ignored)}."] if ignored else []
+    return Workload(tasks, notes=unused + sheet.notes)

@@ -140,7 +140,7 @@ def read_table(sheet: Sheet) -> Recording:
         if (tenant := cells.get("account") or cells.get("user", "")).endswith("+"):
             recording.assumed["Had its tenant's name cut short, so two may count as one"] += 1
         id = cells.get("jobidraw") or cells.get("jobid", "")
-        times = (sheet.time(cells, name) for name in ("Submit", "Start", "End"))
+        times = (sheet.date(cells, name) for name in ("Submit", "Start", "End"))
         job = RecordedJob(
             cells.get("jobname", id),
             tenant,
@@ -154,7 +154,7 @@ def read_table(sheet: Sheet) -> Recording:
         export.add(
             job,
             (cells.get("cluster"), id) if id and not id.endswith("+") else None,
-            sheet.time(cells, "Eligible"),
+            sheet.date(cells, "Eligible"),
             cells.get("alloctres", ""),
             cells.get("reqtres", ""),
         )
