@@ -178,11 +178,15 @@ def pages(browser: Browser, workers: int) -> dict[str, str]:
         "job, queued": browser.link("/queue", "/job"),
         "sessions": "/sessions",
         "tenants": "/tenants",
+        "utilisation": "/utilisation",
+        "models": "/models",
+        "pools": "/pools",
         "timeline, 15 minutes": "/timeline",
         "timeline, 7 days": "/timeline?period=7d",
         "events": "/events",
         "decision, old": browser.link(oldest, "/event"),
         "verification": "/verification",
+        "usage": "/usage",  # Last, since the log is added up meanwhile.
     }
 
 

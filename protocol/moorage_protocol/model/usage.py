@@ -36,6 +36,16 @@ class Activity(Record, frozen=True):
     """Of a job that waits for a user: for how long it has had no input, and has done nothing."""
 
 
+class Reading(Record, frozen=True, array_like=True, gc=False):
+    """An attempt's use since the reading before: mean rates, and peak memory. It is not logged."""
+
+    time: Count
+    cpus: Amount
+    host_memory: Count
+    device_memory: Count
+    gpu_utilization: Amount | None
+
+
 def total(usages: Sequence[Usage]) -> Usage | None:
     """Of a gang's ranks. Utilisation is their mean."""
     shares = [each.gpu_utilization for each in usages if each.gpu_utilization is not None]

@@ -14,7 +14,7 @@ from moorage_protocol.model.keys import Role
 from moorage_protocol.model.pools import NodePhase
 from moorage_protocol.model.process_spec import ProcessSpec
 from moorage_protocol.model.tenants import Allowance
-from moorage_protocol.model.usage import Activity, Usage
+from moorage_protocol.model.usage import Activity, Reading, Usage
 from moorage_protocol.model.work import Ending, Hold, Recovery, Ref, Resident, Work
 from moorage_protocol.record import Record
 
@@ -322,6 +322,8 @@ class MemoryUse(View, frozen=True):
     held: int
     resident: int
     outside: int
+    out_of_service: int
+    """What would be free, if its worker took work."""
     free: int
 
 
@@ -365,18 +367,48 @@ class QueueRow(View, frozen=True):
 
 
 class Span(View, frozen=True):
-    """An attempt's time on its devices. `share` is a fraction of one, or 0 for whole ones."""
+    """An attempt's time on one worker. `share` is a fraction of its device, or 0 for all of it."""
 
     job: str
     name: str
     tenant: str
     submitted: int
-    workers: tuple[str, ...]
+    ticket: int
+    worker: str
+    rank: int
+    ranks: int
     start: int
     end: int | None
     status: str
     share: float
     simulated: bool
+
+
+class SuspensionMark(View, frozen=True):
+    """An attempt gave up its device, or took it again."""
+
+    ticket: int
+    time: int
+    is_suspended: bool
+
+
+class ModelRow(View, frozen=True):
+    """A model that is loaded for a tenant, or for all."""
+
+    name: str
+    tenant: str
+    workers: tuple[str, ...]
+    """The first few."""
+    replicas: int
+    memory: int
+    turns: int
+
+
+class EngineRow(View, frozen=True):
+    name: str
+    format: str
+    features: tuple[str, ...]
+    workers: int
 
 
 class EventRow(View, frozen=True):
@@ -393,6 +425,9 @@ class LogHead(View, frozen=True, tag=True):
     events: int
     epoch: int
     time: int
+    scope: str = ""
+    """The tenant that the asker is confined to, if any."""
+    is_auditor: bool = False
 
 
 class Classes(View, frozen=True, tag=True):
@@ -408,6 +443,14 @@ class Overview(View, frozen=True, tag=True):
     classes: Classes
     simulated: int
     troubled: tuple[WorkerRow, ...]
+    restarting: tuple[JobInfo, ...]
+    """The first of the services that have just ended, and are started again."""
+
+
+class Models(View, frozen=True, tag=True):
+    rows: tuple[ModelRow, ...]
+    total: int
+    engines: tuple[EngineRow, ...]
 
 
 class FleetPage(View, frozen=True, tag=True):
@@ -441,17 +484,36 @@ class JobDetail(View, frozen=True, tag=True):
     submitted: int
     finished: int
     place: int
+    readings: tuple[tuple[Reading, ...], ...] = ()
+    """Of the first ranks of its latest attempt."""
+
+
+class JobContents(View, frozen=True, tag=True):
+    argv: tuple[bytes, ...] = ()
+    cwd: bytes = b""
+    output: tuple[Chunk, ...] = ()
+    """The end of that of the latest attempt that printed anything."""
+    files: tuple[tuple[bytes, int], ...] = ()
+    """The paths and sizes of the first."""
+    file_count: int = 0
+    gone: str = ""
+    """What became of them all."""
+    problem: str = ""
 
 
 class Running(View, frozen=True, tag=True):
     workers: tuple[WorkerRow, ...]
     spans: tuple[Span, ...]
+    marks: tuple[SuspensionMark, ...]
+    tenants: tuple[str, ...]
+    """In the order in which they first submitted work."""
 
 
 class HistorySlice(View, frozen=True, tag=True):
-    """If there is more, it finished before the event `before`, and no later than `time`."""
+    """If there is more, it is before the event `before`, and no later than `time`."""
 
     spans: tuple[Span, ...]
+    marks: tuple[SuspensionMark, ...]
     newest: int
     before: int
     time: int
@@ -483,6 +545,8 @@ Finding = (
     | QueuePage
     | JobSlice
     | JobDetail
+    | JobContents
+    | Models
     | Running
     | HistorySlice
     | EventsPage
@@ -495,7 +559,7 @@ def state_text(job: JobInfo) -> str:
     return "open" if job.kind == "chat" and job.state == "parked" else job.state
 
 
-def _usage_text(usage: Usage) -> str:
+def usage_text(usage: Usage) -> str:
     parts = [f"{show_seconds(usage.cpu_seconds)} of CPU"]
     parts.append(f"at most {show_bytes(usage.peak_host_memory)} of host memory")
     if usage.gpu_utilization is not None:
@@ -522,7 +586,7 @@ def _attempt_lines(attempt: AttemptInfo, noun: str) -> list[str]:
             took = f"{took[:-1]}, {show_seconds(ending.device_nanos / 1e9)} of it on the device)"
         lines.append(f"  {ending_text(ending)}{took}")
         if ending.usage:
-            lines.append(f"  used {_usage_text(ending.usage)}")
+            lines.append(f"  used {usage_text(ending.usage)}")
     return lines
 
 

@@ -21,6 +21,7 @@ Hold = Literal["whole", "share", "host", "session", "reader", "engine"]
 A reader, which inspects a model or tokenizes a prompt, occupies nothing. An engine's turns share
 one reservation.
 """
+ON_DEVICE = "whole", "share", "engine"
 
 Status = Literal[
     "succeeded",

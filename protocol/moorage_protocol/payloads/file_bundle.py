@@ -7,14 +7,16 @@ import mmap
 import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import msgspec
 
 from moorage_protocol import limits
 from moorage_protocol.errors import PayloadError
-from moorage_protocol.payloads.payload_store import Part
+from moorage_protocol.payloads.payload_store import Part, first_part, part_sizes
 from moorage_protocol.record import Record
 
+T = TypeVar("T")
 OURS = b".moorage-"
 """How the names begin of what Moorage keeps in a job's directory meanwhile."""
 _MAPPED_FROM = limits.INLINE_PAYLOAD
@@ -71,10 +73,9 @@ def pack(paths: Sequence[bytes]) -> list[Part]:
     return [msgspec.msgpack.encode(listing), *contents]
 
 
-def files_in(parts: Sequence[memoryview]) -> list[tuple[BundledFile, memoryview]]:
+def _paired(listing: Part, values: Sequence[T]) -> list[tuple[BundledFile, T]]:
     try:
-        listing = msgspec.msgpack.decode(parts[0], type=list[BundledFile])
-        files = [*zip(listing, parts[1:], strict=True)]
+        files = [*zip(msgspec.msgpack.decode(listing, type=list[BundledFile]), values, strict=True)]
     except (msgspec.MsgspecError, ValueError, RecursionError):
         raise PayloadError("the job's outputs are damaged") from None
     for file, _ in files:
@@ -83,11 +84,23 @@ def files_in(parts: Sequence[memoryview]) -> list[tuple[BundledFile, memoryview]
     return files
 
 
+def files_in(parts: Sequence[memoryview]) -> list[tuple[BundledFile, memoryview]]:
+    return _paired(parts[0], parts[1:])
+
+
+def _newest(files: Iterable[tuple[BundledFile, T]]) -> list[tuple[BundledFile, T]]:
+    latest = {each[0].path: each for each in sorted(files, key=lambda f: f[0].changed_ns)}
+    return [latest[path] for path in sorted(latest)]
+
+
 def newest(bundles: Iterable[Sequence[memoryview]]) -> list[tuple[BundledFile, memoryview]]:
     """Of each path. Several ranks may have stored a file, some only as they were given it."""
-    files = sorted((each for b in bundles for each in files_in(b)), key=lambda f: f[0].changed_ns)
-    latest = {each[0].path: each for each in files}
-    return [latest[path] for path in sorted(latest)]
+    return _newest(each for bundle in bundles for each in files_in(bundle))
+
+
+def newest_sizes(starts: Iterable[bytes | mmap.mmap]) -> list[tuple[BundledFile, int]]:
+    """As `newest`, from only the start of each bundle."""
+    return _newest(each for s in starts for each in _paired(first_part(s), part_sizes(s)[1:]))
 
 
 def is_same(file: BundledFile, path: bytes) -> bool:

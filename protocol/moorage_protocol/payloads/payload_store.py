@@ -85,7 +85,7 @@ def ref_of_pieces(pieces: Sequence[Part], size: int) -> Ref:
     return Ref(digest.hexdigest(), size)
 
 
-def _sizes(data: bytes | bytearray | memoryview | mmap.mmap) -> tuple[int, ...]:
+def part_sizes(data: bytes | bytearray | memoryview | mmap.mmap) -> tuple[int, ...]:
     try:
         if count := _NO_PARTS.unpack_from(data)[1]:
             return _head(count).unpack_from(data)[2:]
@@ -95,7 +95,7 @@ def _sizes(data: bytes | bytearray | memoryview | mmap.mmap) -> tuple[int, ...]:
 
 
 def split(data: bytes | bytearray | mmap.mmap) -> list[memoryview]:
-    sizes, view = _sizes(data), memoryview(data)
+    sizes, view = part_sizes(data), memoryview(data)
     at = SALT + 8 + 8 * len(sizes)
     parts = []
     for size in sizes:
@@ -106,7 +106,7 @@ def split(data: bytes | bytearray | mmap.mmap) -> list[memoryview]:
 
 
 def first_span(data: bytes | memoryview | mmap.mmap) -> slice:
-    sizes = _sizes(data)
+    sizes = part_sizes(data)
     at = SALT + 8 + 8 * len(sizes)
     if sizes[0] >= _ALIGNED_FROM:
         at += -at % 64

@@ -793,12 +793,22 @@ class SurveyJob(Message, frozen=True):
     job: Name
 
 
+class SurveyContents(Message, frozen=True):
+    """A job's command, the end of its output, and the names of its files."""
+
+    job: Name
+
+
+class SurveyModels(Message, frozen=True):
+    offset: Count = 0
+
+
 class SurveyRunning(Message, frozen=True):
     workers: Annotated[tuple[Name, ...], _ITEMS]
 
 
 class SurveyHistory(Message, frozen=True):
-    """The jobs that finished last between two events."""
+    """The attempts that ended last between two events."""
 
     after: Count = 0
     before: Count = 0
@@ -822,6 +832,8 @@ Survey = (
     | SurveyQueue
     | SurveyJobs
     | SurveyJob
+    | SurveyContents
+    | SurveyModels
     | SurveyRunning
     | SurveyHistory
     | SurveyEvents

@@ -15,6 +15,17 @@ _LOOKING = {
     m.GetActivity,
     m.GetUsage,
     *get_args(m.ProofRequest),
+    m.SurveyHead,
+    m.SurveyCluster,
+    m.SurveyFleet,
+    m.SurveyWorker,
+    m.SurveyClasses,
+    m.SurveyQueue,
+    m.SurveyJobs,
+    m.SurveyJob,
+    m.SurveyModels,
+    m.SurveyRunning,
+    m.SurveyHistory,
 }
 _WORKING = {
     m.Define,
@@ -31,8 +42,9 @@ _WORKING = {
     m.WatchTargets,
     m.Cancel,
     m.GetOutput,
+    m.SurveyContents,
 }
-_OF_ALL_TENANTS = {*get_args(m.Survey), m.GetKeys, m.GetBatches}
+_OF_ALL_TENANTS = {m.SurveyEvents, m.SurveyEvent, m.GetKeys, m.GetBatches}
 _ALLOWED: dict[Role, set[type]] = {
     "client": {*_LOOKING, *_WORKING, m.CloseSession, m.ParkSession, m.ResumeSession, m.Erase},
     "auditor": {*_LOOKING, *_OF_ALL_TENANTS},

@@ -39,7 +39,7 @@ class OfflineLog:
         with scans.one_view(self._source):
             self._caught_up()
 
-    def ask(self, question: m.Question) -> m.Answer:
+    def ask(self, question: m.Request) -> m.Answer:
         """Raises what a client's connection does, or `LogError`. A status has the pid 0."""
         with scans.one_view(self._source):
             try:
@@ -53,7 +53,7 @@ class OfflineLog:
             return msgspec.structs.replace(answer, status=msgspec.structs.replace(status, pid=0))
         return answer
 
-    def _cluster_for(self, question: m.Question) -> Cluster:
+    def _cluster_for(self, question: m.Request) -> Cluster:
         if self._cluster is None and isinstance(question, m.GetExplanation) and question.job:
             with contextlib.suppress(SqliteUnusable):  # Its tables were dropped.
                 if question.needs is None and (
@@ -66,7 +66,7 @@ class OfflineLog:
         # A new one each time, since it remembers its newest id and the coordinator adds to it.
         return JobIndex(self._own_index or self._source.db, self._source.history)
 
-    def _answer(self, cluster: Cluster, question: m.Question) -> m.Answer:
+    def _answer(self, cluster: Cluster, question: m.Request) -> m.Answer:
         return answers.answer(self._records(cluster), m.Ask(0, question))
 
     def records(self) -> Records:

@@ -350,4 +350,4 @@ def _answer(records: Records, ask: m.Ask, scope: str) -> m.Answer:
         ):
             raise InvalidValue("only a running coordinator can do that")
         case _:
-            return m.Answer(request, finding=dashboard.survey(records, question))
+            return m.Answer(request, finding=dashboard.survey(records, question, scope))

@@ -3,33 +3,38 @@
 import itertools
 from collections import Counter
 
-from moorage.core.explain import queue_view, worker_view
+from msgspec.structs import replace
+
+from moorage.core.explain import model_view, queue_view, worker_view
 from moorage.core.explain.jobs import job_info, worker_info
 from moorage.core.state.cluster import Cluster
-from moorage.queries import event_search, job_search
+from moorage.queries import device_history, event_search, job_contents, job_search
 from moorage.store.records import Records
 from moorage_protocol.model import views as v
 from moorage_protocol.wire import messages as m
 
 _PAGE = 100
 _CLASSES = 12
-_SLICE = 500
-"""How many finished jobs one answer turns into spans."""
+_FEW = 5
 
 
-def _overview(records: Records) -> v.Overview:
-    cluster = records.cluster
+def _overview(cluster: Cluster, scope: str) -> v.Overview:
     loads = cluster.fleet.loads.values()
     classes = worker_view.ordered_classes(cluster)
     troubled = (load for load in loads if not load.worker.takes_work)
+    restarting = (job for job in worker_view.restarting(cluster) if scope in ("", job.work.tenant))
+    sessions = cluster.sessions.live.values()
     return v.Overview(
-        jobs=worker_view.unfinished_counts(cluster) | cluster.state.finished,
-        sessions=len(cluster.sessions.live),
+        jobs=worker_view.counts_of_tenant(cluster, scope)
+        if scope
+        else worker_view.unfinished_counts(cluster) | cluster.state.finished,
+        sessions=sum(job.work.tenant == scope for job in sessions) if scope else len(sessions),
         workers=dict(Counter(map(worker_view.state_of, loads))),
         memory=worker_view.memory_use(loads),
         classes=_classes(cluster, 0),
         simulated=sum(len(cls.members) for cls in classes if cls.report.device.simulated),
-        troubled=tuple(map(worker_view.worker_row, itertools.islice(troubled, 5))),
+        troubled=tuple(worker_view.worker_row(w, scope) for w in itertools.islice(troubled, _FEW)),
+        restarting=tuple(job_info(cluster, job) for job in itertools.islice(restarting, _FEW)),
     )
 
 
@@ -39,7 +44,7 @@ def _classes(cluster: Cluster, offset: int) -> v.Classes:
     return v.Classes(tuple(worker_view.class_row(cluster, cls) for cls in shown), len(classes))
 
 
-def _fleet(cluster: Cluster, asked: m.SurveyFleet) -> v.FleetPage:
+def _fleet(cluster: Cluster, asked: m.SurveyFleet, scope: str) -> v.FleetPage:
     loads, text = cluster.fleet.loads, asked.text.lower()
     names = sorted(
         name
@@ -53,14 +58,16 @@ def _fleet(cluster: Cluster, asked: m.SurveyFleet) -> v.FleetPage:
         )
     )
     shown = names[asked.offset : asked.offset + min(asked.limit, _PAGE)]
-    return v.FleetPage(tuple(worker_view.worker_row(loads[name]) for name in shown), tuple(names))
+    rows = tuple(worker_view.worker_row(loads[name], scope) for name in shown)
+    return v.FleetPage(rows, tuple(names))
 
 
-def _worker(cluster: Cluster, name: str) -> v.WorkerDetail | None:
+def _worker(cluster: Cluster, name: str, scope: str) -> v.WorkerDetail | None:
     if not (load := cluster.fleet.loads.get(name)):
         return None
-    jobs = tuple(job_info(cluster, job) for job in itertools.islice(load.attempts.values(), _PAGE))
-    return v.WorkerDetail(worker_view.worker_row(load), worker_info(load), jobs)
+    held = (job for job in load.attempts.values() if scope in ("", job.work.tenant))
+    jobs = tuple(job_info(cluster, job) for job in itertools.islice(held, _PAGE))
+    return v.WorkerDetail(worker_view.worker_row(load, scope), worker_info(load), jobs)
 
 
 def _queue(cluster: Cluster, asked: m.SurveyQueue) -> v.QueuePage:
@@ -77,57 +84,44 @@ def _queue(cluster: Cluster, asked: m.SurveyQueue) -> v.QueuePage:
     return v.QueuePage(tuple(rows), len(queue))
 
 
-def _running(cluster: Cluster, names: tuple[str, ...]) -> v.Running:
-    """Also the earlier attempts of those jobs, and of the newest sessions, which may be parked."""
-    loads = [cluster.fleet.loads[name] for name in names[:_PAGE] if name in cluster.fleet.loads]
-    held = [job for load in loads for job in itertools.islice(load.attempts.values(), 64)]
-    held += itertools.islice(reversed(cluster.sessions.live.values()), _SLICE)
-    jobs = {job.seq: job for job in held}.values()
-    spans = (span for job in jobs for span in worker_view.spans(cluster.state, job))
-    wanted = set(names)
-    return v.Running(
-        tuple(map(worker_view.worker_row, loads)),
-        tuple(span for span in spans if not wanted.isdisjoint(span.workers)),
-    )
+def _models(cluster: Cluster, offset: int, scope: str) -> v.Models:
+    rows = model_view.loaded(cluster, scope)
+    return v.Models(tuple(rows[offset : offset + _PAGE]), len(rows), model_view.engines(cluster))
 
 
-def _history(records: Records, asked: m.SurveyHistory) -> v.HistorySlice:
-    state = records.cluster.state
-    entries = records.finished_jobs.latest(asked.after, asked.before or 1 << 62, _SLICE)
-    spans = (span for entry in entries for span in worker_view.spans(state, entry.job, entry.time))
-    return v.HistorySlice(
-        spans=tuple(spans),
-        newest=entries[0].seq if entries else asked.after,
-        before=entries[-1].seq if len(entries) == _SLICE else 0,
-        time=entries[-1].time if entries else 0,
-    )
-
-
-def survey(records: Records, question: m.Survey) -> v.Finding | None:
-    """None if what it names does not exist."""
+def survey(records: Records, question: m.Survey, scope: str) -> v.Finding | None:
+    """None if what it names does not exist. With a `scope`, no other tenant's job does."""
     cluster, state = records.cluster, records.cluster.state
     match question:
         case m.SurveyHead():
-            return v.LogHead(records.head.log, records.head.seq, state.epoch, state.time)
+            return v.LogHead(records.head.log, records.head.seq, state.epoch, state.time, scope)
         case m.SurveyCluster():
-            return _overview(records)
+            return _overview(cluster, scope)
         case m.SurveyFleet():
-            return _fleet(cluster, question)
+            return _fleet(cluster, question, scope)
         case m.SurveyWorker(name):
-            return _worker(cluster, name)
+            return _worker(cluster, name, scope)
         case m.SurveyClasses(offset):
             return _classes(cluster, offset)
-        case m.SurveyQueue():
-            return _queue(cluster, question)
-        case m.SurveyJobs():
-            return job_search.search(records, question)
+        case m.SurveyQueue(tenant):
+            if scope and tenant not in ("", scope):
+                return v.QueuePage((), 0)
+            return _queue(cluster, replace(question, tenant=scope or tenant))
+        case m.SurveyJobs(tenant=tenant):
+            if scope and tenant not in ("", scope):
+                return v.JobSlice((), 0)
+            return job_search.search(records, replace(question, tenant=scope or tenant))
         case m.SurveyJob(job):
-            return job_search.detail(records, job)
+            return job_search.detail(records, job, scope)
+        case m.SurveyContents(job):
+            return job_contents.contents(records, job, scope)
+        case m.SurveyModels(offset):
+            return _models(cluster, offset, scope)
         case m.SurveyRunning(names):
-            return _running(cluster, names)
+            return device_history.running(records, names, scope)
         case m.SurveyHistory():
-            return _history(records, question)
+            return device_history.history(records, question, scope)
         case m.SurveyEvents(before, limit):
-            return event_search.events(records, before, min(limit, _PAGE))
+            return None if scope else event_search.events(records, before, min(limit, _PAGE))
         case m.SurveyEvent(seq):
-            return event_search.detail(records, seq)
+            return None if scope else event_search.detail(records, seq)

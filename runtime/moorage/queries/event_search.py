@@ -38,19 +38,30 @@ def _damaged(seq: int) -> InvalidValue:
     return InvalidValue(f"event {seq} cannot be read. `moorage audit verify` says what is wrong.")
 
 
-def _batch(records: Records, seq: int) -> e.Batch:
+def _decoded(body: bytes, seq: int) -> e.Batch:
     try:
-        batch = _decode(records.batch_with(seq)).expanded()
+        found = _decode(body).expanded()
     except Undecodable:
         raise _damaged(seq) from None
-    if not 0 <= seq - batch.first < len(batch.events):
+    if not 0 <= seq - found.first < len(found.events):
         raise _damaged(seq)
-    return batch
+    return found
+
+
+def batch_with(records: Records, seq: int) -> e.Batch:
+    return _decoded(records.batch_with(seq), seq)
+
+
+def batches(records: Records, first: int, last: int) -> Iterator[e.Batch]:
+    """Those that have any of these events."""
+    if first <= last:
+        yield batch_with(records, first)
+        yield from (_decoded(body, seq) for seq, body in records.batches_after(first, last))
 
 
 def _backwards(records: Records, seq: int) -> Iterator[EventRow]:
     while seq > 0:
-        batch = _batch(records, seq)
+        batch = batch_with(records, seq)
         yield from (_row(batch, each) for each in range(seq, batch.first - 1, -1))
         seq = batch.first - 1
 
@@ -63,7 +74,7 @@ def events(records: Records, before: int, limit: int) -> EventsPage:
 def detail(records: Records, seq: int) -> EventDetail | None:
     if not 0 < seq <= records.head.seq:
         return None
-    batch = _batch(records, seq)
+    batch = batch_with(records, seq)
     event, row = batch.events[seq - batch.first], _row(batch, seq)
     fact = row.cause or seq  # A decision is in the batch of its cause.
     numbered = enumerate(batch.events, batch.first)

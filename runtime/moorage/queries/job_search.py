@@ -27,6 +27,8 @@ def _unfinished(cluster: Cluster, asked: m.SurveyJobs) -> list[Job]:
     if asked.state == "running":
         jobs = {job.seq: job for load in cluster.fleet.loads.values() for job in load.jobs.values()}
         return [jobs[seq] for seq in sorted(jobs)]
+    if asked.state == "suspended":
+        return sorted(cluster.fleet.in_suspension.values(), key=lambda job: job.seq)
     return list(cluster.state.jobs.values())
 
 
@@ -89,14 +91,14 @@ def search(records: Records, asked: m.SurveyJobs) -> JobSlice:
     return JobSlice(tuple(jobs), newest[limit - 1] if len(newest) > limit else floor)
 
 
-def detail(records: Records, job_id: str) -> JobDetail | None:
+def detail(records: Records, job_id: str, scope: str) -> JobDetail | None:
     """By the whole id, since finding one by its end reads the whole index."""
     cluster = records.cluster
-    if job := cluster.state.jobs.get(job_id):
+    if (job := cluster.state.jobs.get(job_id)) and scope in ("", job.work.tenant):
         is_queued = job.seq in cluster.queue.buckets
-        place = queue_view.SortedQueue(cluster).place_of(job) if is_queued else 0
+        place = queue_view.SortedQueue(cluster, scope).place_of(job) if is_queued else 0
         return JobDetail(queue_view.explain_unfinished(cluster, job), job.work, job.seq, 0, place)
-    if entry := records.finished_jobs.get(job_id):
+    if (entry := records.finished_jobs.get(job_id)) and scope in ("", entry.job.work.tenant):
         explanation = explain_job(cluster, entry.job, entry.outcome, entry.time)
         return JobDetail(explanation, entry.job.work, entry.job.seq, entry.seq, 0)
     return None

@@ -1,9 +1,11 @@
 """What questions are answered from: a log's state and its tables, with or without a coordinator."""
 
+from collections.abc import Iterator
+
 from moorage.core.state import clock_steps
 from moorage.core.state.cluster import Cluster
 from moorage.store.backend import StoreConnection
-from moorage.store.event_log import Head, row_with
+from moorage.store.event_log import Head, row_with, rows
 from moorage.store.history.job_index import JobIndex
 from moorage.store.history.segments import History
 from moorage.store.tables.erasures import Erasures
@@ -42,6 +44,10 @@ class Records:
     def batch_with(self, seq: int) -> bytes:
         """The stored batch that has this event, unchecked."""
         return row_with(self._db, self.history, seq)[2]
+
+    def batches_after(self, seq: int, through: int) -> Iterator[tuple[int, bytes]]:
+        """The stored batches that start between two events, unchecked, each after its start."""
+        return ((first, body) for first, _, body in rows(self._db, self.history, seq, through))
 
     def tenant_of(self, job_id: str) -> str | None:
         if job := self.cluster.state.jobs.get(job_id):

@@ -31,7 +31,7 @@ class WebApplication:
             for served in config.models.values()
             for tenant in served.kept_for
         ]
-        pages = dashboard.app(cluster)
+        pages = dashboard.app(status_cache)
         scraper = config.metrics_token or digest(token)
         routes = [
             *monitoring.routes(status_cache, self.warm_models, traffic, scraper),

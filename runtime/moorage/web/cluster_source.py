@@ -1,21 +1,27 @@
 """Where the web process gets its answers: from a coordinator, or by reading a log."""
 
 import contextlib
+import logging
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+import msgspec
 import trio
 
 from moorage.audit.offline import OfflineLog
+from moorage.audit.offline_proofs import OfflineProofs
+from moorage.audit.reports.usage import UsageQuery, usage
 from moorage.client.connection.io_thread import ClientConnection
 from moorage.errors import Unreachable, error_of
+from moorage.store.errors import Damage
 from moorage.store.reading.source import open_source
 from moorage_protocol.host.state_dir import Home, lock_owner
 from moorage_protocol.transport.endpoint import Endpoint
 from moorage_protocol.wire import messages as m
 
+log = logging.getLogger("moorage")
 T = TypeVar("T")
 PATIENCE_SECONDS = 5.0
 """How many seconds a question waits for a coordinator that is down or stuck."""
@@ -30,7 +36,7 @@ class ClusterSource(Protocol):
     def path(self) -> Path | str:
         """The state directory, the log's file, its URL without a password, or TCP addresses."""
 
-    async def ask(self, question: m.Question) -> m.Answer:
+    async def ask(self, question: m.Request) -> m.Answer:
         """Raises an answer's problem as a client does, such as `UnknownJob`; or `Unreachable`."""
 
 
@@ -47,7 +53,7 @@ async def awaited(future: Future[T]) -> T:
     return future.result()
 
 
-async def _ask(connection: ClientConnection, question: m.Question) -> m.Answer:
+async def _ask(connection: ClientConnection, question: m.Request) -> m.Answer:
     future = Future[m.Answer]()
     connection.post(connection._ask, question, future)
     with trio.move_on_after(PATIENCE_SECONDS):
@@ -69,12 +75,30 @@ class Recording:
         self._thread = ThreadPoolExecutor(1, "moorage-log")  # SQLite keeps to one thread.
         self._log: OfflineLog | None = None
         self._opened = contextlib.ExitStack()
+        self._damage: Damage | None = None
+        """What stopped its replay. Each page would take as long to meet that again."""
 
     def open(self) -> None:
-        """Blocks, and raises if the log cannot be read."""
-        self._thread.submit(lambda: self._opened_log().refresh()).result()
+        """Blocks, and raises if it is no log. A damaged one is left to the verification."""
+        try:
+            self._thread.submit(lambda: self._opened_log().refresh()).result()
+        except Damage as damage:
+            log.warning("warning: the log is damaged, so only its verification shows: %s", damage)
+            self._damage = damage
 
-    async def ask(self, question: m.Question) -> m.Answer:
+    def _read_apart(self, question: m.GetUsage | m.ProofRequest) -> m.Answer:
+        """These take long, and other pages are not to wait for them."""
+        with open_source(self.path) as source:
+            if not isinstance(question, m.GetUsage):
+                return OfflineProofs(source).ask(question)
+            rows = usage(source, msgspec.msgpack.decode(question.query, type=UsageQuery))
+            return m.Answer(0, usage=msgspec.msgpack.encode(rows))
+
+    async def ask(self, question: m.Request) -> m.Answer:
+        if self._damage:
+            raise self._damage.with_traceback(None)
+        if isinstance(question, m.GetUsage | m.ProofRequest):
+            return await trio.to_thread.run_sync(self._read_apart, question, abandon_on_cancel=True)
         future = self._thread.submit(lambda: self._opened_log().ask(question))
         try:
             return await awaited(future)
@@ -139,7 +163,7 @@ class Directory:
             self._connection = ClientConnection(Endpoint(self._home))
         return self._connection
 
-    async def ask(self, question: m.Question) -> m.Answer:
+    async def ask(self, question: m.Request) -> m.Answer:
         if not self.live:
             return await self._recording.ask(question)
         return await _ask(await self.reach(), question)
@@ -162,6 +186,12 @@ class Remote:
         """For a command that is to reach the same."""
         self._connection = ClientConnection(endpoint)
 
+    @property
+    def scope(self) -> str:
+        """The tenant that its key is confined to, as far as the coordinator has said."""
+        key = self._connection.protocol.key
+        return key.scope if key else ""
+
     def open(self) -> None:
         """Raises if the key is refused."""
         connection = self._connection
@@ -181,7 +211,7 @@ class Remote:
             raise Unreachable(str(connection.failure or f"no coordinator answers {self._endpoint}"))
         return connection
 
-    async def ask(self, question: m.Question) -> m.Answer:
+    async def ask(self, question: m.Request) -> m.Answer:
         return await _ask(await self.reach(), question)
 
     def close(self) -> None:

@@ -58,6 +58,10 @@ class StatusCache:
         answer = await self._status.get() if self.cluster.live else None
         return answer.status if answer else None
 
+    async def active(self) -> tuple[ActiveJob, ...]:
+        answer = await self._activity.get() if self.cluster.live else None
+        return answer.active if answer else ()
+
     async def count(self) -> Count | None:
         if (
             (status := await self.status())

@@ -3,6 +3,7 @@ import contextlib
 import pytest
 
 from tests.integration.web.servers import Web
+from tests.integration.web.test_dashboard import Page
 from tests.support.checkpoints import tiny
 from tests.support.processes import cli, until
 
@@ -30,12 +31,9 @@ def test_an_admins_key_serves_the_api(hosts, tmp_path):
     with web(hosts.key("boss", "admin"), "--model", model) as server:
         reply = server.openai(server.key).completions.create(model=model, prompt="Hi", max_tokens=3)
         assert reply.usage.completion_tokens > 0
-
-
-def test_a_clients_key_shows_no_page_of_other_tenants(hosts):
+        until(lambda: f"{model} default 1 " in Page(server, "/models").text)
     with web(hosts.key("ann", tenant="lab")) as server:
-        page = server.fetch("/jobs", key=server.token)
-        assert (page.status, "has the role client" in page.text) == (403, True)
+        assert "No model is loaded" in Page(server, "/models").text
 
 
 @pytest.mark.parametrize("command", [["web", "--port", 0], ["simulate"]])

@@ -12,10 +12,7 @@ import psutil
 import pytest
 
 import moorage
-from moorage.core.explain.worker_view import spans
 from moorage_protocol.model import events as e
-from tests.simulation.scenarios.test_scenarios import perform
-from tests.support.fleets import Core
 from tests.support.processes import (
     MOORAGE,
     assert_verifies,
@@ -122,18 +119,6 @@ def test_an_urgent_job_that_waits_for_the_suspended_one_changes_places_with_it(c
     wait = ["sh", "-c", 'touch go; exec "$@"', "-", *MOORAGE, "wait", low.id]
     assert (client.options(priority=1).run(wait).result(60), low.result()) == (0, 0)
     assert low.logs() == "up\n"
-
-
-def test_the_timeline_leaves_out_the_time_that_it_was_suspended():
-    core = Core()
-    for command in ("join w t4 suspends=true", "submit j", "wait 1", "suspend j", "freeze j"):
-        perform(core, {}, *command.split())
-    for command in ("wait 5", "resume j", "resumed j"):
-        perform(core, {}, *command.split())
-    drawn = [
-        (span.start, span.end, span.status) for span in spans(core.state, core.state.jobs["j"])
-    ]
-    assert drawn == [(0, 1000, "suspended"), (6000, None, "running")]
 
 
 def test_all_processes_stand_still_until_a_user_resumes_them(client):

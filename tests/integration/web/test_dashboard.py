@@ -16,16 +16,18 @@ import pytest
 
 import moorage
 from moorage.web import dashboard
-from moorage.web.dashboard.timeline import lay_out
-from moorage_protocol.model.views import Span
+from moorage_protocol.model.events import DrainRequested, WorkerGone
 from tests.integration.web.servers import Web
+from tests.simulation.scenarios.test_scenarios import perform
+from tests.support.fleets import report
 from tests.support.paths import ROOT
 from tests.support.processes import until
+from tests.unit.runtime.audit.logs import Story
 
 MARKUP = """"'></title></svg><img src=x data-planted><script data-planted>planted=1</script>"""
 PAGES = [
     *("/", "/workers", "/capabilities", "/queue", "/jobs", "/sessions", "/tenants"),
-    *("/timeline", "/events", "/verification"),
+    *("/timeline", "/events", "/verification", "/utilisation", "/models", "/pools", "/usage"),
 ]
 FILES = Path(dashboard.__file__).parent
 
@@ -117,7 +119,8 @@ def crawl(web):
             pages[path] = Page(web, path)
             # The pages of events link to their neighbours, and most are of the session's calls.
             far = path.startswith(("/events", "/event?")) or "before=" in path
-            wanted += [link for link in pages[path].links() if not far]
+            links = [] if far else pages[path].links()
+            wanted += [link for link in links if not link.startswith(("/output", "/receipt"))]
     return pages
 
 
@@ -135,7 +138,7 @@ def test_all_links_lead_to_pages_where_markup_is_text_and_nothing_is_foreign(bus
             for address in filter(None, map(attrs.get, ("href", "src", "action"))):
                 assert re.match(r"#|/(?![/\\])", address), (path, address)
     showing = {path for path, page in pages.items() if MARKUP in page.text}
-    assert showing >= set(PAGES) - {"/capabilities", "/tenants", "/timeline", "/verification"}
+    assert showing >= {"/", "/workers", "/queue", "/jobs", "/sessions", "/events"}
     # A bar has a name only once it is too wide to be merged.
     until(lambda: MARKUP in Page(busy.web, "/timeline", period="1m").text)
     assert rf"ValueError: {MARKUP}\u202e" in pages[f"/job?id={busy.failed.id}"].text
@@ -258,24 +261,14 @@ def test_the_timeline_has_a_gang_on_each_of_its_workers(busy):
     assert merged + page.text.count(" from 2") == attempts
 
 
-def test_shares_stack_and_a_crowd_is_merged():
-    def span(start, end, share=0.0):
-        return Span("j", "n", "t", 0, ("w",), start, end, "succeeded", share, False)
-
-    bars = lay_out([span(0, 40, 0.5), span(10, 90, 0.25), span(50, 90, 0.5)], 0, 100)
-    assert [(bar.top, bar.height) for bar in bars] == [(0, 50), (50, 25), (0, 50)]
-    assert [bar.solid for bar in lay_out([span(0, 1), span(10, 90)], 0, 999)] == [True, False]
-    crowd = lay_out([span(n, n + 1) for n in range(20_000)], 0, 20_000)
-    assert len(crowd) <= 201
-    assert sum(len(bar.spans) for bar in crowd) == 20_000
-
-
 @pytest.mark.parametrize(
     "value", [MARKUP, "-1", "9" * 15, "9" * 99, "é" * 300, "\0", "٣"], ids=range(7)
 )
 def test_odd_parameters_break_no_page(busy, value):
-    names = "text state class tenant user tag worker offset before period colour show id name seq"
-    for path in (*PAGES, "/job", "/worker", "/event"):
+    names = (
+        "text state class tenant user tag worker offset before period by colour show id name seq"
+    )
+    for path in (*PAGES, "/job", "/worker", "/event", "/output", "/receipt"):
         query = dict.fromkeys(names.split(), value)
         page = Page(busy.web, path, 200 if path in PAGES else 404, **query)
         assert not any("data-planted" in attrs for _, attrs in page.elements)
@@ -301,10 +294,19 @@ def test_a_log_shows_offline_what_its_coordinator_did(busy, start_web, tmp_path,
     for path in (*PAGES, f"/job?id={busy.failed.id}", f"/job?id={busy.queued.id}"):
         page = Page(web, path)
         assert "Offline log" in page.text
-        if path not in ("/timeline", "/events"):
+        if path not in ("/timeline", "/events", "/utilisation"):
             assert page.jobs() == Page(busy.web, path).jobs()
     refusal = Page(web, "/job", id=busy.refused.id).links("/event?")[-1]
     assert "Needs against offers" in Page(web, refusal).text
+    assert "Command true" in Page(web, "/job", id=busy.gang.id).text
+    until(lambda: "Added up" in Page(web, "/usage").text)
+
+
+def test_a_log_that_cannot_be_replayed_opens_at_its_verification(busy, start_web, tmp_path):
+    damage = "DROP TABLE snapshot", "UPDATE batches SET hash = 'edited' WHERE first = 1"
+    web = start_web("--log", copy_of_log(busy.dir, tmp_path / "copy.sqlite", *damage))
+    assert web.fetch("/", key=web.token).headers["location"] == "/verification"
+    assert "failed first at event 1" in verdict(web).text
 
 
 def test_verifying_again_takes_its_form_and_reports_an_edit(busy, start_web, tmp_path):
@@ -330,6 +332,35 @@ def test_an_empty_cluster_offline_and_then_live(daemons, start_web):
     pages = crawl(web)
     assert not any("Offline log" in page.text for page in pages.values())
     assert "No worker has joined" in pages["/"].text
+
+
+def test_the_overview_of_workers_that_take_no_work_and_of_a_suspended_job(start_web, tmp_path):
+    story = Story(tmp_path)
+    for name in ("dead", "drained", "well"):
+        story.join(name, report("t4", suspends=True))
+    story.record(WorkerGone("dead", "died"))
+    story.record(DrainRequested("drained", "user"))
+    for command in ("submit j", "suspend j", "freeze j"):
+        perform(story, {}, *command.split())
+    story.db.close()
+    text = Page(start_web("--dir", tmp_path), "/").text
+    assert "29.5 GiB out of service 14.8 GiB free" in text
+    assert re.search("Suspended Job .* j suspended .* on request", text)
+
+
+def test_a_tenant_keeps_its_colour_whoever_else_is_shown(start_web, tmp_path):
+    def colours(**query):
+        html = web.fetch(f"/timeline?{urlencode(query)}", key=web.token).text
+        return {tenant: hue for hue, tenant in re.findall(r'"(hue\d+)"><bdi>(\w+)', html)}
+
+    story = Story(tmp_path)
+    for tenant in ("zoo", "ant"):
+        story.join(f"for-{tenant}", report("t4"))
+        story.submit(f"of-{tenant}", tenant=tenant)
+    story.db.close()
+    web = start_web("--dir", tmp_path)
+    assert colours() == {"zoo": "hue0", "ant": "hue1"}
+    assert colours(text="for-ant") == {"ant": "hue1"}
 
 
 def test_the_wheel_holds_the_templates_and_static_files(tmp_path):

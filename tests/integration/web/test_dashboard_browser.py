@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tests.integration.web.test_dashboard import MARKUP, PAGES, busy_cluster
+from tests.integration.web.test_dashboard_jobs import working_cluster
 
 pytestmark = pytest.mark.browser
 QUIET = [
@@ -20,6 +21,12 @@ PATIENCE_MS = 120_000
 @pytest.fixture(scope="module")
 def busy(tmp_path_factory):
     with busy_cluster(tmp_path_factory.mktemp("busy")) as its:
+        yield its
+
+
+@pytest.fixture(scope="module")
+def working(tmp_path_factory):
+    with working_cluster(tmp_path_factory.mktemp("working")) as its:
         yield its
 
 
@@ -45,26 +52,30 @@ def sees(page, text, within="#content"):
 
 
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 1280), ("light", 360)])
-def test_each_page_is_clean_fits_and_follows_the_colour_scheme(busy, page, scheme, width):
-    complaints, requests, url = [], [], busy.web.url
+def test_each_page_is_clean_fits_and_follows_the_colour_scheme(busy, working, page, scheme, width):
+    complaints, requests, urls = [], [], (f"{busy.web.url}/", f"{working.web.url}/")
     page.on("console", lambda message: complaints.append(message.text))
     page.on("pageerror", complaints.append)
     page.on("request", lambda request: requests.append(request.url))
     page.emulate_media(color_scheme=scheme)
     page.set_viewport_size({"width": width, "height": 800})
     page.goto(busy.web.link)
+    page.goto(working.web.link)
     jobs = busy.failed, busy.refused, busy.gang, busy.session, busy.queued, busy.waiting
     details = [f"/job?id={job.id}" for job in jobs]
     details.append(f"/worker?name={busy.client.workers()[0].id}")
     details.append(f"/event?seq={busy.running.explain().attempts[0].ticket}")
-    for path in (*PAGES, *details):
-        assert page.goto(url + path).status == 200
+    at_work = [f"/job?id={job.id}" for job in (working.failed, working.training)]
+    paths = [busy.web.url + path for path in (*PAGES, *details)]
+    paths += (working.web.url + path for path in ("/", "/utilisation", "/pools", *at_work))
+    for path in paths:
+        assert page.goto(path).status == 200
         assert page.evaluate("document.documentElement.scrollWidth") <= width, path
         assert page.locator("[data-planted]").count() == 0
         background = page.evaluate("getComputedStyle(document.body).backgroundColor")
         assert (int(background.removeprefix("rgb(").split(",")[0]) < 128) == (scheme == "dark")
     assert complaints == []
-    assert [request for request in requests if not request.startswith(f"{url}/")] == []
+    assert [request for request in requests if not request.startswith(urls)] == []
 
 
 def test_the_link_is_the_way_in(busy, page):
@@ -115,6 +126,52 @@ def test_a_paused_page_asks_nothing(busy, page):
     assert page.evaluate("asked") == 0
     page.get_by_role("button", name="Pause").click()
     page.wait_for_function("() => asked > 0")
+
+
+def test_a_page_says_that_selected_text_pauses_it(busy, page):
+    page.goto(busy.web.link)
+    page.locator("h1").select_text()
+    sees(page, "paused while text is selected", "header")
+    assert not page.locator("#source").is_visible()
+    page.evaluate("getSelection().removeAllRanges()")
+    sees(page, "live", "header")
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_the_end_of_a_long_name_is_in_sight(busy, page, width):
+    job = busy.client.options(name=f"{'sweep-resnet50-' * 8}seed7", needs="bf16").submit(int)
+    job.accepted()
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto(busy.web.link)
+    page.goto(f"{busy.web.url}/jobs?text=seed7")
+    cell = page.locator("td.name").first
+    assert cell.evaluate("cell => cell.scrollWidth <= cell.clientWidth")
+    box = cell.get_by_role("link").bounding_box()
+    assert box["x"] + box["width"] <= width
+    job.cancel()
+
+
+def test_a_jobs_page_follows_its_output_and_plots_its_use(working, page):
+    page.goto(working.web.link)
+    page.get_by_role("link", name="lab-train").last.click()
+    sees(page, "lab-step 1", "#output")
+    assert "lab-step 2" not in page.locator("#output").inner_text()
+    (working.project / "go").touch()
+    sees(page, "lab-step 2", "#output")
+    sees(page, "60%", "figure:has-text('GPU use')")
+    assert page.get_by_role("img", name="Device memory over time").locator("polyline").count() == 1
+
+
+def test_a_client_finds_its_job_and_downloads_its_output_and_receipt(working, page):
+    page.goto(working.shop.link)
+    sees(page, "tenant shop", "header")
+    assert "Events" not in page.get_by_role("navigation", name="Pages").inner_text()
+    page.get_by_role("navigation", name="Pages").get_by_text("Jobs").click()
+    page.get_by_role("link", name="shop-done").click()
+    for name, text in (("Download all", "shop-said"), ("Download", "moorage receipt 1")):
+        with page.expect_download() as download:
+            page.get_by_role("link", name=name, exact=True).click()
+        assert text in download.value.path().read_text()
 
 
 def test_a_page_says_when_it_is_stale_and_recovers(daemons, start_web, page):

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from moorage.audit.reports.attempt_spans import AttemptSpan, AttemptSpans, Refusal
 from moorage.audit.reports.charges import Amounts, Charge, Charges
+from moorage.audit.reports.period_spans import PeriodSpans
 from moorage.audit.reports.prices import Prices
 from moorage.audit.time_ranges import Period
+from moorage.core.explain.attempt_spans import AttemptSpan, Refusal
 from moorage.core.explain.event_text import why_there
 from moorage.store import scratch
 from moorage.store.reading.source import LogSource
@@ -155,7 +156,7 @@ def attempts(
 ) -> Iterator[AttemptRow]:
     """Those that overlap the period, in the order in which they were placed."""
     encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(AttemptRow).decode
-    spans, charges = AttemptSpans(source, period), Charges(period, prices)
+    spans, charges = PeriodSpans(source, period), Charges(period, prices)
 
     def numbered(span: AttemptSpan | Refusal) -> tuple[int, bytes]:
         if isinstance(span, Refusal):

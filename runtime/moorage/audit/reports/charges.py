@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import msgspec
 
-from moorage.audit.reports.attempt_spans import AttemptSpan
 from moorage.audit.reports.prices import BILLION, Prices
 from moorage.audit.time_ranges import DAY, Period
+from moorage.core.explain.attempt_spans import AttemptSpan
 
 _HOUR_US, _KWH_MJ, _MILLION = 3600 * 10**6, 3600 * 10**6, 10**6
 
@@ -89,7 +89,8 @@ class Charges:
 
         def ms_by(time: int, first: int | None) -> int:
             so_far = Period(first or 0, min(time, end))
-            return 0 if first is None else so_far.clip(0, end) - span.suspended_ms(so_far, end)
+            away = sum(so_far.clip(since, until or end) for since, until in span.suspended)
+            return 0 if first is None else so_far.clip(0, end) - away
 
         def part(per_ms: float, first: int | None) -> int:
             return round(per_ms * ms_by(stop, first)) - round(per_ms * ms_by(start, first))

@@ -5,11 +5,12 @@ from collections import Counter, defaultdict
 
 import msgspec
 
-from moorage.audit.reports.attempt_spans import AttemptSpan, AttemptSpans, Refusal
 from moorage.audit.reports.attempts import Selection
 from moorage.audit.reports.charges import Amounts, Charge, Charges
+from moorage.audit.reports.period_spans import PeriodSpans
 from moorage.audit.reports.prices import Prices
 from moorage.audit.time_ranges import DAY, Period
+from moorage.core.explain.attempt_spans import AttemptSpan, Refusal
 from moorage.store.reading.source import LogSource
 from moorage_protocol.errors import InvalidValue, unknown
 from moorage_protocol.format.dates import utc
@@ -94,7 +95,7 @@ def _name(grouping: str, span: AttemptSpan | Refusal, day: int, keys: set[str]) 
 def usage(source: LogSource, query: UsageQuery) -> list[UsageRow]:
     """By date if they are grouped so, and then the most time on GPUs first."""
     sums, refused = defaultdict[tuple[str, ...], Charge](Charge), Counter[tuple[str, ...]]()
-    spans, charges = AttemptSpans(source, query.period), Charges(query.period, query.prices)
+    spans, charges = PeriodSpans(source, query.period), Charges(query.period, query.prices)
     for span in filter(query.selection.has, spans):
         if isinstance(span, Refusal):
             days = [(span.time - span.time % DAY, Charge())]

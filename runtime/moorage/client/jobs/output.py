@@ -10,8 +10,24 @@ from moorage_protocol.wire.messages import Answer, GetOutput
 Piece = tuple[Stream, bytes]
 
 
-class OutputReader:
+def pieces_of(chunks: Iterable[Chunk], on_gap: Callable[[int], object] = int) -> Iterator[Piece]:
     """Bytes with their stream. What was dropped, and each new attempt, is noted on stderr."""
+    ticket = offset = 0
+    for chunk in chunks:
+        if chunk.ticket != ticket:
+            if ticket:
+                yield 2, b"\n[moorage: the job started again]\n"
+            ticket, offset = chunk.ticket, 0
+        if (gap := chunk.offset - offset) > 0:
+            on_gap(gap)
+            yield 2, b"\n[moorage: %d bytes of output were dropped]\n" % gap
+        offset = chunk.offset + len(chunk.data)
+        if chunk.stream != ITEMS:
+            yield chunk.stream, chunk.data
+
+
+class OutputReader:
+    """Iterates over `pieces_of` a job's output."""
 
     def __init__(
         self,
@@ -28,18 +44,10 @@ class OutputReader:
         """How many bytes were missing so far."""
 
     def __iter__(self) -> Iterator[Piece]:
-        ticket = offset = 0
-        for chunk in self.chunks():
-            if chunk.ticket != ticket:
-                if ticket:
-                    yield 2, b"\n[moorage: the job started again]\n"
-                ticket, offset = chunk.ticket, 0
-            if (gap := chunk.offset - offset) > 0:
-                self.dropped += gap
-                yield 2, b"\n[moorage: %d bytes of output were dropped]\n" % gap
-            offset = chunk.offset + len(chunk.data)
-            if chunk.stream != ITEMS:
-                yield chunk.stream, chunk.data
+        return pieces_of(self.chunks(), self._note_dropped)
+
+    def _note_dropped(self, size: int) -> None:
+        self.dropped += size
 
     def items(self) -> Iterator[bytes]:
         """The pickles of a generator's items, each once. They end early if output was dropped."""

@@ -32,6 +32,7 @@ from moorage_protocol.model import events as e
 from moorage_protocol.model.columns import Refs
 from moorage_protocol.model.ranges import JobsSubmitted
 from moorage_protocol.model.size_checks import check_size
+from moorage_protocol.model.views import JobDetail
 from moorage_protocol.model.work import Work
 from moorage_protocol.wire import messages as m
 from moorage_protocol.wire import permissions
@@ -238,6 +239,8 @@ class ClientHandler:
                 if needs.kernel and not (peer.key and peer.key.role == "auditor"):
                     self._dry_run(needs, peer.name or "")
         answer, stored = answers.answer(self._ledger, ask, peer.scope), self._recorder.storage.of
+        if isinstance(answer.finding, JobDetail):
+            return replace(answer, finding=self._activities.with_readings(answer.finding))
         tenants = tuple(replace(each, stored=stored(each.name)) for each in answer.tenants)
         infos = tuple(map(self._activities.added_to, answer.jobs))
         explanation = self._builds.added_to(answer.explanation)

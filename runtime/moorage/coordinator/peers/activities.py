@@ -2,19 +2,27 @@
 
 from msgspec.structs import replace
 
+from moorage.coordinator.peers.readings import Readings
 from moorage.core.state.cluster import Cluster
 from moorage.core.state.records import Job, state_of
 from moorage_protocol.model.usage import Activity, total
-from moorage_protocol.model.views import ActiveJob, JobInfo
+from moorage_protocol.model.views import ActiveJob, JobDetail, JobInfo
+
+_PLOTTED_RANKS = 8
 
 
 class Activities:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._by_worker: dict[str, dict[int, Activity]] = {}
+        self._readings = Readings()
 
     def note(self, worker: str, attempts: tuple[Activity, ...]) -> None:
         self._by_worker[worker] = {each.ticket: each for each in attempts}
+        load = self._cluster.fleet.loads.get(worker)
+        for ticket, activity in self._by_worker[worker].items():
+            if load and (ticket in load.jobs or ticket in load.suspended):
+                self._readings.add(worker, self._cluster.state.time, activity)
 
     def note_use(self, worker: str, ticket: int) -> None:
         """Until its worker's next word, it does not count as unused."""
@@ -51,6 +59,14 @@ class Activities:
         job = self._cluster.state.jobs.get(info.id)
         usage = job and total([each.usage for each in self.of(job).values()])
         return replace(info, usage=usage) if usage else info
+
+    def with_readings(self, found: JobDetail) -> JobDetail:
+        if not ((why := found.explanation).attempts and why.job):
+            return found
+        last = why.attempts[-1]
+        ranks = (self._readings.of(last.ticket, name) for name in last.workers[:_PLOTTED_RANKS])
+        why = replace(why, job=self.added_to(why.job))
+        return replace(found, explanation=why, readings=tuple(ranks))
 
     def rows(self, scope: str) -> tuple[ActiveJob, ...]:
         """Of one tenant, if there is a `scope`."""

@@ -13,9 +13,9 @@ from moorage.core.state.tenant_usage import WHOLE
 from moorage.core.state.worker_index import Load
 from moorage_protocol.format.units import show_bytes, show_seconds
 from moorage_protocol.model.explanations import ending_text, plural
+from moorage_protocol.model.work import ON_DEVICE
 
 _LISTED = 5
-_ON_DEVICE = ("whole", "share", "engine")
 _ABSENT = {
     "rejoining": "has not rejoined since the coordinator started",
     "leaving": "is shutting down",
@@ -59,7 +59,7 @@ def _obstacle(cluster: Cluster, job: Job, load: Load) -> str:
             cluster.state.models[text.model], text.serving, report
         ).memory
         hold, cpus = "share", text.serving.cpus
-    on_device = (j for j in load.jobs.values() if j.attempts[-1].placed.hold in _ON_DEVICE)
+    on_device = (j for j in load.jobs.values() if j.attempts[-1].placed.hold in ON_DEVICE)
     holders = some([f"session {j.work.id}" if j.session else j.work.id for j in on_device])
     outside = f"{show_bytes(report.device.memory - worker.available)} in use outside Moorage"
     if hold != "host" and (load.whole or (hold == "whole" and load.memory_held)):

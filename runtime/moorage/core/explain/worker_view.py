@@ -1,19 +1,17 @@
-"""The workers, for showing: what uses their memory, and when attempts held their devices."""
+"""The workers, for showing: what they run, and what uses their memory."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from msgspec.structs import replace
-
 from moorage.core.explain.jobs import worker_info
+from moorage.core.policy.kinds.interface import STEADY_MS
 from moorage.core.state.cluster import Cluster
-from moorage.core.state.records import Attempt, Job, State
+from moorage.core.state.records import Job
 from moorage.core.state.records import state_of as state_of_job
 from moorage.core.state.worker_index import Load, WorkerClass
-from moorage_protocol.model.views import ClassRow, MemoryUse, Span, WorkerRow, WorkerState
+from moorage_protocol.model.views import ClassRow, MemoryUse, WorkerRow, WorkerState
 
 _NAMED_JOBS = 3
-_ON_DEVICE = ("whole", "share", "engine")
 
 
 def state_of(load: Load) -> WorkerState:
@@ -22,22 +20,29 @@ def state_of(load: Load) -> WorkerState:
 
 def memory_use(loads: Iterable[Load]) -> MemoryUse:
     """Residents give way to jobs, so they count only where nothing is held."""
-    held = resident = outside = free = 0
+    held = resident = outside = out_of_service = free = 0
     for load in loads:
         worker, total = load.worker, load.cls.report.device.memory
         available = min(worker.available, total)
         taken = available if load.whole else min(load.memory_held, available)
         kept = min(load.vacancy[0], available - taken) if worker.residents else 0
+        kept *= worker.phase != "away"
         held += taken
         resident += kept
         outside += total - available
-        free += available - taken - kept
-    return MemoryUse(held, resident, outside, free)
+        if worker.takes_work:
+            free += available - taken - kept
+        else:
+            out_of_service += available - taken - kept
+    return MemoryUse(held, resident, outside, out_of_service, free)
 
 
-def worker_row(load: Load) -> WorkerRow:
+def worker_row(load: Load, scope: str) -> WorkerRow:
+    """With a `scope`, it names only that tenant's jobs."""
     worker, device = load.worker, load.cls.report.device
     jobs = [job.work for job in load.jobs.values() if not job.work.traits.runs_in_parent]
+    named = [work for work in jobs if scope in ("", work.tenant)]
+    awaited = load.reservation.job.work if load.reservation else None
     return WorkerRow(
         id=load.name,
         state=state_of(load),
@@ -48,8 +53,8 @@ def worker_row(load: Load) -> WorkerRow:
         report=load.cls.digest,
         memory=memory_use([load]),
         running=len(jobs),
-        jobs=tuple((work.id, work.name) for work in jobs[:_NAMED_JOBS]),
-        reserved_for=load.reservation.job.work.id if load.reservation else "",
+        jobs=tuple((work.id, work.name) for work in named[:_NAMED_JOBS]),
+        reserved_for=awaited.id if awaited and scope in ("", awaited.tenant) else "",
         quarantine=worker.quarantine,
     )
 
@@ -84,50 +89,21 @@ def unfinished_counts(cluster: Cluster) -> dict[str, int]:
     return {**counts, "parked": len(state.jobs) - counts.total()}
 
 
-def _paused_ms(attempt: Attempt) -> int:
-    """A worker leaves these out of an attempt's length, with the time that the moves took."""
-    known = attempt.suspensions
-    return known.ms + sum(s.since - s.ordered for s in known.latest if s.since) if known else 0
+def counts_of_tenant(cluster: Cluster, tenant: str) -> dict[str, int]:
+    """Those of `unfinished_counts` that the overview shows."""
+    held = {job.seq: job for load in cluster.fleet.loads.values() for job in load.attempts.values()}
+    states = Counter(state_of_job(job) for job in held.values() if job.work.tenant == tenant)
+    queued = sum(len(bucket.jobs) for bucket in cluster.queue.all() if bucket.tenant == tenant)
+    account = cluster.state.accounts.get(tenant)
+    counts = {state: states[state] for state in ("running", "suspended")}
+    return counts | {"queued": queued, "blocked": account.waiting - queued if account else 0}
 
 
-def _around_suspensions(span: Span, attempt: Attempt) -> Iterator[Span]:
-    for each in attempt.suspensions.latest if attempt.suspensions else ():
-        if each.stage != "suspending":
-            yield replace(span, end=each.since, status="suspended")
-            if each.stage == "suspended":
-                return
-            span = replace(span, start=each.until, end=span.end and max(span.end, each.until))
-    yield span
-
-
-def spans(state: State, job: Job, finished: int | None = None) -> Iterator[Span]:
-    """An attempt records its length and not its end, which is at most the start of the next."""
-    work = job.work
-    for index, attempt in enumerate(job.attempts, 1):
-        placed, ending, start = attempt.placed, attempt.ending, attempt.time
-        if placed.hold not in _ON_DEVICE:
-            continue
-        last = index == len(job.attempts)
-        end = finished if last else job.attempts[index].time
-        if ending:
-            length = ending.micros // 1000 + _paused_ms(attempt)
-            end = state.time if end is None else end
-            if placed.rule == "ahead" and last:  # It waited at its worker, behind others.
-                start = max(start, end - length)
-            elif ending.micros and not (last and finished and ending.status == "succeeded"):
-                end = min(end, start + length)
-        memory = placed.route.plan.memory if placed.route else work.memory
-        device = state.reports[placed.report].device
-        whole = Span(
-            job=work.id,
-            name=work.name,
-            tenant=work.tenant,
-            submitted=job.seq,
-            workers=placed.workers,
-            start=start,
-            end=end,
-            status=ending.status if ending else "running",
-            share=0 if placed.hold == "whole" else memory / (device.memory or memory or 1),
-            simulated=device.simulated,
-        )
-        yield from _around_suspensions(whole, attempt)
+def restarting(cluster: Cluster) -> Iterator[Job]:
+    """The services that have ended by themselves, and have not run steadily since."""
+    state = cluster.state
+    waiting = (state.jobs[job_id] for _, job_id in cluster.backoffs)
+    yield from (job for job in waiting if job.streak)
+    loads = (load for load in cluster.fleet.loads.values() if load.lasting)
+    started = {job.seq: job for load in loads for job in load.jobs.values() if job.streak}
+    yield from (job for job in started.values() if state.time - job.attempts[-1].time < STEADY_MS)

@@ -244,6 +244,27 @@ class OutputStore:
                 return chunks, True  # Reading the next part would bring little of it.
         return chunks, False
 
+    def tail(self, job: str, size: int) -> list[Chunk]:
+        """The last `size` bytes of the last attempt that printed any. Raises PayloadError."""
+        self.write()
+        last = "WHERE job = ? ORDER BY ticket DESC, {} DESC LIMIT 1"
+        ends = [f"SELECT ticket, start + length(data) FROM output {last.format('start')}"]
+        starts = [f"SELECT max(start) FROM output WHERE {_ATTEMPT} AND start <= ?"]
+        if self._has_parts:
+            ends.append(f"SELECT ticket, stop FROM output_parts {last.format('stop')}")
+            starts.append(f"SELECT max(stop) FROM output_parts WHERE {_ATTEMPT} AND stop <= ?")
+        rows = (self._db.execute(query, (job,)).fetchone() for query in ends)
+        ticket, end = max(filter(None, rows), default=(0, 0))
+        cut = max(end - size, 0)
+        start = max(self._db.execute(q, (job, ticket, cut)).fetchone()[0] or 0 for q in starts)
+        chunks: list[Chunk] = []
+        while start < end and (page := self._page(job, ticket, start)):
+            for chunk in page:
+                if data := chunk.data[max(cut - chunk.offset, 0) :]:
+                    chunks.append(Chunk(ticket, max(chunk.offset, cut), chunk.stream, data))
+            start = page[-1].offset + len(page[-1].data)
+        return chunks
+
     def _page(self, job: str, ticket: int, offset: int) -> list[Chunk]:
         """The next part, or the rows before it. A database server sends all that a query finds."""
         query = (

@@ -2,19 +2,28 @@
 
 from msgspec.structs import replace
 
+from moorage.audit.reports.usage import GROUPINGS, read_groupings
+from moorage.audit.reports.usage_columns import shown_columns
+from moorage.errors import Forbidden
 from moorage.web.dashboard import capability_table
 from moorage.web.dashboard.request import Context, Missing, PageRequest
+from moorage.web.dashboard.usage_reports import PERIODS
 from moorage_protocol.model import views as v
 from moorage_protocol.wire import messages as m
 
 _PAGE = 50
-_CLASSES = 12
+_CLASSES, _MODELS = 12, 100
+_ACRONYMS = {"gpu": "GPU", "cpu": "CPU", "kwh": "kWh"}
 _SLICES = 30
 """How many slices of the jobs one page searches, before it offers to go on."""
 
 
 async def overview(request: PageRequest) -> Context:
+    measured = (row.activity.gpu_utilization for row in await request.status_cache.active())
+    suspended = await request.find(m.SurveyJobs(state="suspended", limit=5), v.JobSlice)
     return {
+        "gpu_use": [share for share in measured if share is not None],
+        "suspended": suspended.jobs,
         "cluster": await request.find(m.SurveyCluster(), v.Overview),
         "queue": await request.find(m.SurveyQueue(limit=5), v.QueuePage),
         "running": (await request.find(m.SurveyJobs(state="running", limit=8), v.JobSlice)).jobs,
@@ -76,14 +85,44 @@ async def sessions(request: PageRequest) -> Context:
     return await _search(request, question)
 
 
-async def job(request: PageRequest) -> Context:
-    missing = f"There is no job {request.text('id')}. This page needs the whole id."
-    found = await request.find(m.SurveyJob(request.text("id")), v.JobDetail, missing)
-    if found.explanation.job and found.explanation.job.state == "failed":
-        # Only this has the error's text, and for a finished job it searches nothing.
-        full = (await request.cluster.ask(m.GetExplanation(found.work.id))).explanation
-        found = replace(found, explanation=full or found.explanation)
-    return {"found": found}
+async def utilisation(request: PageRequest) -> Context:
+    offset, tenant = request.number("offset"), request.text("tenant")
+    rows = [row for row in await request.status_cache.active() if tenant in ("", row.tenant)]
+    rows.sort(key=lambda row: (not row.holds_gpu, -row.activity.idle_seconds))
+    return {"rows": rows[offset : offset + _PAGE], "paging": (offset, _PAGE, len(rows))}
+
+
+async def models(request: PageRequest) -> Context:
+    found = await request.find(m.SurveyModels(offset := request.number("offset")), v.Models)
+    return {"found": found, "paging": (offset, _MODELS, found.total)}
+
+
+async def pools(request: PageRequest) -> Context:
+    return {"pools": (await request.cluster.ask(m.GetPools())).pools}
+
+
+async def usage(request: PageRequest) -> Context:
+    period, offset = request.choice("period", PERIODS, "7d"), request.number("offset")
+    by = read_groupings(request.choice("by", GROUPINGS, "tenant"))
+    report = await request.usage_reports.get(period, by, request.now)
+    rows = report.rows or []
+    columns = shown_columns(rows, None)
+    return {
+        "periods": list(PERIODS),
+        "period": period,
+        "groupings": GROUPINGS,
+        "by": by,
+        "report": report,
+        "heads": [*map(_heading, by), *(f"#{_heading(name)}" for name in columns)],
+        "columns": columns,
+        "rows": rows[offset : offset + _PAGE],
+        "paging": (offset, _PAGE, len(rows)),
+    }
+
+
+def _heading(name: str) -> str:
+    first, *rest = (_ACRONYMS.get(word, word) for word in name.replace("_", " ").split())
+    return " ".join((first.capitalize() if first.islower() else first, *rest))
 
 
 async def tenants(request: PageRequest) -> Context:
@@ -105,6 +144,8 @@ async def event(request: PageRequest) -> Context:
 
 
 async def verification(request: PageRequest) -> Context:
+    if tenant := request.head.scope:
+        raise Forbidden(f"this key is confined to the tenant {tenant}, and the log shows all")
     return {}
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +15,7 @@ from moorage.core.explain.chat_text import route_notes
 from moorage.web.dashboard.request import Context, PageRequest
 from moorage_protocol.format.units import show_bytes, show_seconds
 from moorage_protocol.model import explanations
-from moorage_protocol.model.views import state_text
+from moorage_protocol.model.views import state_text, usage_text
 
 _UNSEEN = re.compile(
     r"[\x00-\x1f\x7f-\x9f\xad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f\ufeff\ud800-\udfff]"
@@ -23,10 +24,10 @@ _MARKED = re.compile(r"`([^`]+)`|(?<![\w.-])([0-9k][0-9a-hjkmnp-tv-z]{19})(?![\w
 _TONES = {
     state: tone
     for tone, states in {
-        "good": "succeeded present",
+        "good": "succeeded present ready",
         "busy": "running open",
-        "warn": "queued backoff stopped lost draining drained rejoining leaving",
-        "quiet": "blocked suspended parked cancelled returned settling",
+        "warn": "queued backoff stopped lost draining drained rejoining leaving starting",
+        "quiet": "blocked held building released suspended parked cancelled returned settling",
     }.items()
     for state in states.split()
 }
@@ -70,11 +71,17 @@ _environment = jinja2.Environment(
     auto_reload=False,
 )
 _environment.globals.update(
-    url=url, wording=explanations, route_notes=route_notes, state_text=state_text
+    url=url,
+    wording=explanations,
+    route_notes=route_notes,
+    state_text=state_text,
+    usage_text=usage_text,
 )
 _environment.filters.update(
     bytes=show_bytes,
     count="{:,}".format,
+    path=os.fsdecode,
+    share="{:.0%}".format,
     percent="{:.2f}%".format,
     pieces=pieces,
     span=lambda milliseconds: show_seconds(max(milliseconds, 0) / 1000),

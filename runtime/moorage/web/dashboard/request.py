@@ -1,12 +1,17 @@
 """One request for a page: its parameters, and the way to ask the cluster."""
 
 import time
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import trio
+
 from moorage.web.cluster_source import ClusterSource
 from moorage.web.dashboard.history import History
+from moorage.web.dashboard.usage_reports import UsageReports
 from moorage.web.dashboard.verifier import Verifier
+from moorage.web.status_cache import StatusCache
 from moorage_protocol.model.views import LogHead
 from moorage_protocol.wire import messages as m
 
@@ -23,6 +28,8 @@ class PageRequest:
     cluster: ClusterSource
     verifier: Verifier
     history: History
+    status_cache: StatusCache
+    usage_reports: UsageReports
     query: dict[str, str] = field(default_factory=dict)
     head: LogHead = field(default_factory=lambda: LogHead("", 0, 0, 0))
     live: bool = False
@@ -42,6 +49,12 @@ class PageRequest:
     def number(self, name: str) -> int:
         text = self.text(name)
         return int(text) if text.isascii() and text.isdecimal() and len(text) < 16 else 0
+
+    def choice(self, name: str, options: Container[str], default: str) -> str:
+        return self.text(name) if self.text(name) in options else default
+
+    def ask_from_thread(self, question: m.Request) -> m.Answer:
+        return trio.from_thread.run(self.cluster.ask, question)
 
     async def find(self, question: m.Survey, kind: type[T], missing: str = "") -> T:
         finding = (await self.cluster.ask(question)).finding

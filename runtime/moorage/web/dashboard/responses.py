@@ -10,16 +10,18 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from moorage.errors import Forbidden, Unreachable
-from moorage.web.cluster_source import ClusterSource
-from moorage.web.dashboard import pages, timeline
+from moorage.errors import Forbidden, ResultExpired, Unfinished, Unreachable
+from moorage.store.errors import Damage
+from moorage.web.dashboard import job_page, pages, timeline
 from moorage.web.dashboard.history import History
 from moorage.web.dashboard.rendering import render
 from moorage.web.dashboard.request import Context, Missing, PageRequest
+from moorage.web.dashboard.usage_reports import UsageReports
 from moorage.web.dashboard.verifier import Verifier
+from moorage.web.status_cache import StatusCache
 from moorage_protocol.errors import Error
 
-Page = Callable[[PageRequest], Awaitable[Context]]
+Page = Callable[[PageRequest], Awaitable[Context | Response]]
 _PAGES: dict[str, tuple[str, Page]] = {
     "/": ("overview", pages.overview),
     "/workers": ("workers", pages.workers),
@@ -27,7 +29,13 @@ _PAGES: dict[str, tuple[str, Page]] = {
     "/capabilities": ("capabilities", pages.capabilities),
     "/queue": ("queue", pages.queue),
     "/jobs": ("jobs", pages.jobs),
-    "/job": ("job", pages.job),
+    "/job": ("job", job_page.page),
+    "/output": ("", job_page.output),
+    "/receipt": ("", job_page.receipt),
+    "/utilisation": ("utilisation", pages.utilisation),
+    "/models": ("models", pages.models),
+    "/pools": ("pools", pages.pools),
+    "/usage": ("usage", pages.usage),
     "/sessions": ("sessions", pages.sessions),
     "/tenants": ("tenants", pages.tenants),
     "/timeline": ("timeline", timeline.page),
@@ -35,13 +43,19 @@ _PAGES: dict[str, tuple[str, Page]] = {
     "/event": ("event", pages.event),
     "/verification": ("verification", pages.verification),
 }
+_STATUSES = {Forbidden: 403, Missing: 404, Unfinished: 409, ResultExpired: 410, Unreachable: 503}
 
 
-def app(cluster: ClusterSource) -> Starlette:
+def _problem(error: Missing | Error) -> tuple[int, Context]:
+    status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 500)
+    return status, {"problem": str(error), "status": status, "down": status == 503}
+
+
+def app(status_cache: StatusCache) -> Starlette:
     """Also starts the first verification."""
-    verifier = Verifier(cluster)
+    verifier = Verifier(cluster := status_cache.cluster)
     verifier.start()
-    shared = PageRequest(cluster, verifier, History())
+    shared = PageRequest(cluster, verifier, History(), status_cache, UsageReports(cluster))
 
     def serve(template: str, page: Page) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
@@ -49,14 +63,16 @@ def app(cluster: ClusterSource) -> Starlette:
             name, status = template, 200
             try:
                 await asked.begin()
-                context = await page(asked)
+                if isinstance(context := await page(asked), Response):
+                    return context
             except (Missing, Error) as error:
-                down = isinstance(error, Unreachable)
-                status = 404 if isinstance(error, Missing) else 503 if down else 500
-                status = 403 if isinstance(error, Forbidden) else status
-                context = {"problem": str(error), "status": status, "down": down}
+                is_unreadable = isinstance(error, Damage) and not asked.head.log
+                if is_unreadable and template != "verification":
+                    return RedirectResponse("/verification", 303)
+                status, context = _problem(error)
                 # The verdict on a log matters most when the log cannot be read.
-                name = template if template == "verification" else "problem"
+                name = template if template == "verification" and status != 403 else "problem"
+                status = 200 if is_unreadable else status
             return HTMLResponse(render(name, asked, request.url.path, context), status)
 
         return endpoint

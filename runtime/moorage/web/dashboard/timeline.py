@@ -8,7 +8,7 @@ import trio
 from moorage.web.dashboard.rendering import tone, url, utc
 from moorage.web.dashboard.request import Context, PageRequest
 from moorage_protocol.format.units import show_seconds
-from moorage_protocol.model.views import FleetPage, Running, Span, WorkerRow
+from moorage_protocol.model.views import FleetPage, Running, Span
 from moorage_protocol.wire import messages as m
 
 PERIODS = {"1m": 60, "5m": 300, "15m": 900, "1h": 3600, "6h": 21_600, "1d": 86_400, "7d": 604_800}
@@ -18,7 +18,10 @@ _ROWS = 25
 _NARROW = 0.5
 _MOST_BARS = 120
 _THINNEST = 14.0
-_HUES = 8
+_ROW_PIXELS, _TALLEST_PIXELS = 44, 176
+_HUES = 12
+_LABEL_END = 12
+"""So many characters of a name stay in sight, since names often differ only there."""
 
 
 @dataclass
@@ -54,19 +57,30 @@ def _merged(spans: list[Span], since: int, now: int) -> list[Bar]:
     return sorted([*bars, *cells.values()], key=lambda bar: bar.left)
 
 
-def lay_out(spans: list[Span], since: int, now: int) -> list[Bar]:
-    """A share is as high as its part of the memory, in the first gap that it fits."""
-    bars, shares = _merged(spans, since, now), list[Bar]()
+def _overlap(one: Bar, other: Bar) -> bool:
+    """Merged bars share their edges with their neighbours, which hides nothing."""
+    shared = min(one.right, other.right) - max(one.left, other.left)
+    return shared > min(_NARROW, (one.right - one.left) / 2, (other.right - other.left) / 2)
+
+
+def lay_out(spans: list[Span], since: int, now: int) -> tuple[list[Bar], int]:
+    """A share is as high as its part of the memory, in the first gap that it fits.
+
+    No bar covers another: a row that they overflow grows. Its height comes back too, in pixels.
+    """
+    bars, earlier = _merged(spans, since, now), list[Bar]()
     for bar in bars:
-        if len(bar.spans) == 1 and (share := bar.spans[0].share):
-            bar.height = min(max(100 * share, _THINNEST), 100)
-            shares = [other for other in shares if other.right > bar.left]
-            for other in sorted(shares, key=lambda other: other.top):
-                if other.top < bar.top + bar.height:
-                    bar.top = max(bar.top, other.top + other.height)
-            bar.top = min(bar.top, 100 - bar.height)
-            shares.append(bar)
-    return bars
+        share = max(span.share or 1 for span in bar.spans)
+        bar.height = min(max(100 * share, _THINNEST), 100)
+        earlier = [other for other in earlier if other.right > bar.left]
+        for other in sorted(earlier, key=lambda other: other.top):
+            if other.top < bar.top + bar.height and _overlap(bar, other):
+                bar.top = max(bar.top, other.top + other.height)
+        earlier.append(bar)
+    scale = max((1, *((bar.top + bar.height) / 100 for bar in bars)))
+    for bar in bars:
+        bar.top, bar.height = bar.top / scale, bar.height / scale
+    return bars, min(round(_ROW_PIXELS * scale), _TALLEST_PIXELS)
 
 
 def _drawn(bar: Bar, worker: str, now: int, colours: dict[str, str] | None) -> Context:
@@ -81,24 +95,24 @@ def _drawn(bar: Bar, worker: str, now: int, colours: dict[str, str] | None) -> C
         link = url("/jobs", worker=worker, before=max(each.submitted for each in bar.spans) + 1)
     else:
         tenant, status, label, link = span.tenant, span.status, span.name, url("/job", id=span.job)
-        label += f" (gang of {len(span.workers)})" * (len(span.workers) > 1)
         took = show_seconds(((span.end or now) - span.start) / 1000)
         ending = "ran until it was suspended" if status == "suspended" else status
-        title = f"{label}, {tenant}: {ending}, {took} from {utc(span.start)} UTC"
+        rank = f" (rank {span.rank} of {span.ranks})" * (span.ranks > 1)
+        title = f"{label}{rank}, {tenant}: {ending}, {took} from {utc(span.start)} UTC"
         title += f", {span.share:.0%} of the memory" * bool(span.share)
     return {
         "box": bar,
         "width": max(bar.right - bar.left, 0.25),
         "colour": tone(status) if colours is None else colours.get(tenant, "quiet"),
-        "gang": len(bar.spans) == 1 < len(span.workers),
-        "label": label,
+        "gang": len(bar.spans) == 1 < span.ranks,
+        "label": (label[:-_LABEL_END], label[-_LABEL_END:]),
         "title": title,
         "link": link,
     }
 
 
 async def page(request: PageRequest) -> Context:
-    period = request.text("period") if request.text("period") in PERIODS else "15m"
+    period = request.choice("period", PERIODS, "15m")
     now, history, text = request.now, request.history, request.text("text")
     since, offset = now - 1000 * PERIODS[period], request.number("offset")
     await history.read_back_to(since, request.head.log, request.find)
@@ -112,20 +126,20 @@ async def page(request: PageRequest) -> Context:
     shown = names[offset : offset + _ROWS]
     running = await request.find(m.SurveyRunning(tuple(shown)), Running)
     workers = {row.id: row for row in running.workers}
-    spans = {
-        name: [span for span in history.by_worker.get(name, ()) if (span.end or now) > since]
-        + [span for span in running.spans if name in span.workers and (span.end or now) > since]
-        for name in shown
-    }
+    spans = {name: history.on(name, since, running) for name in shown}
     tenants = sorted({span.tenant for each in spans.values() for span in each})
-    colours = {tenant: f"hue{index}" for index, tenant in enumerate(tenants[:_HUES])}
+    colours = {tenant: f"hue{index % _HUES}" for index, tenant in enumerate(running.tenants)}
     by_tenant = request.text("colour") != "outcome"
 
-    def row(name: str) -> tuple[str, WorkerRow | None, bool, list[Context]]:
-        worker, bars = workers.get(name), lay_out(spans[name], since, now)
-        simulated = worker.simulated if worker else any(span.simulated for span in spans[name])
-        drawn = [_drawn(bar, name, now, colours if by_tenant else None) for bar in bars]
-        return name, worker, simulated, drawn
+    def row(name: str) -> Context:
+        worker, (bars, pixels) = workers.get(name), lay_out(spans[name], since, now)
+        return {
+            "name": name,
+            "worker": worker,
+            "simulated": worker.simulated if worker else any(s.simulated for s in spans[name]),
+            "pixels": pixels,
+            "bars": [_drawn(bar, name, now, colours if by_tenant else None) for bar in bars],
+        }
 
     # A few workers may have all the spans, and the API's streams must not wait for their layout.
     rows = await trio.to_thread.run_sync(lambda: list(map(row, shown)))
@@ -138,7 +152,7 @@ async def page(request: PageRequest) -> Context:
         "period": period,
         "rows": rows,
         "ticks": [(100 * (tick - since) / (now - since), utc(tick)[clock]) for tick in ticks],
-        "legend": colours | ({"other tenants": "quiet"} if tenants[_HUES:] else {})
+        "legend": {tenant: colours.get(tenant, "quiet") for tenant in tenants}
         if by_tenant
         else outcomes | {"parked or suspended": "quiet"},
         "unread": max(100 * (history.horizon - since) / (now - since), 0) if history.horizon else 0,

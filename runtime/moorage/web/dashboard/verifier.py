@@ -35,14 +35,15 @@ class Verifier:
     def __init__(self, cluster: ClusterSource) -> None:
         self._path = cluster.path
         self._variables = cluster.variables if isinstance(cluster, Remote) else {}
+        self._may_read = not (isinstance(cluster, Remote) and cluster.scope)
         self.form_token = secrets.token_urlsafe(16)
         """A page on another port of this host gets the cookie sent, but cannot know this."""
         self.running_since = 0
         self.last: VerifierResult | None = None
 
     def start(self) -> None:
-        """Does nothing while one runs."""
-        if not self.running_since:
+        """Does nothing while one runs, or with a key that may not read the log."""
+        if self._may_read and not self.running_since:
             self.running_since = now()
             threading.Thread(target=self._run, name="moorage-verify", daemon=True).start()
 

@@ -68,6 +68,21 @@ def test_long_output_goes_to_files_and_a_restart_loses_and_repeats_nothing(
     assert (read_all(output, "j"), list(payload_refs.files.folder.iterdir())) == ([], [])
 
 
+@pytest.mark.parametrize("size", [1, 150_000, 2 * PART, 9 * PART])
+def test_the_tail_is_the_end_of_the_last_attempt_from_rows_and_parts(output, size):
+    assert output.tail("j", size) == []
+    output.add("j", Chunk(1, 0, 1, b"earlier"))
+    output.close("j", 1)
+    whole = b"".join(bytes([n]) * 100_000 for n in range(25))
+    for offset in range(0, len(whole), 100_000):
+        output.add("j", Chunk(2, offset, 1, whole[offset : offset + 100_000]))
+    running = output.tail("j", size)
+    output.close("j", 2)
+    assert output.tail("j", size) == running
+    assert b"".join(chunk.data for chunk in running) == whole[-size:]
+    assert running[0].offset == max(len(whole) - size, 0)
+
+
 def test_ranks_chunks_that_come_again_are_merged_once(db, payload_refs):
     sent = [(0, 0, b"a\nb"), (0, 3, b"c"), (1, 0, b"x\n\n"), (0, 4, b"d\n")]
     for count in range(1, len(sent) + 1):

@@ -4,6 +4,7 @@
 
 const PERIOD = 2000;
 const pause = document.getElementById("pause");
+const paused = document.getElementById("paused");
 const stale = document.getElementById("stale");
 let updated = new Date();
 
@@ -52,6 +53,7 @@ async function trouble() {
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
     if (!page.getElementById("content")) return "The web process could not make this page.";
     if (response.status === 503 && page.getElementById("problem")) return "The coordinator is down.";
+    if (whyPaused()) return ""; // It began while the page was being fetched.
     show(page);
     updated = new Date();
     return "";
@@ -60,9 +62,20 @@ async function trouble() {
   }
 }
 
+function whyPaused() {
+  if (pause.ariaPressed === "true") return "paused";
+  return getSelection().isCollapsed ? "" : "paused while text is selected";
+}
+
+function showPause() {
+  paused.textContent = whyPaused();
+  paused.hidden = !paused.textContent;
+  document.body.classList.toggle("paused", !paused.hidden);
+}
+
 async function refresh() {
   const began = performance.now();
-  if (!document.hidden && pause.ariaPressed === "false" && getSelection().isCollapsed) {
+  if (!document.hidden && !whyPaused()) {
     const problem = await trouble();
     const text = problem && `${problem} This is from ${updated.toISOString().slice(11, 19)} UTC.`;
     if (stale.textContent !== text) stale.textContent = text;
@@ -76,6 +89,7 @@ async function refresh() {
 pause.hidden = false;
 pause.addEventListener("click", () => {
   pause.ariaPressed = String(pause.ariaPressed === "false");
-  document.body.classList.toggle("paused", pause.ariaPressed === "true");
+  showPause();
 });
+document.addEventListener("selectionchange", showPause);
 setTimeout(refresh, PERIOD);

@@ -1,18 +1,14 @@
 """Each attempt's time on each of its workers, from the events alone.
 
-This follows only jobs and workers, and not the core's whole state, which would halve its speed.
+The audit's reports and the dashboard's timeline both come from here. This follows only jobs and
+workers, and not the core's whole state, which would halve its speed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from moorage.audit import time_ranges
-from moorage.audit.time_ranges import Period
-from moorage.store.errors import Damage
-from moorage.store.reading import scans
-from moorage.store.reading.source import LogSource
-from moorage_protocol.capabilities.worker_report import Device
+from moorage_protocol.capabilities.worker_report import Device, Report
 from moorage_protocol.model import events as e
 from moorage_protocol.model.work import Ending, Outcome, Work
 
@@ -34,9 +30,6 @@ class AttemptSpan(Struct, gc=False):
     """From when and until when it held no device."""
     model: str = ""
     """Of a turn."""
-
-    def suspended_ms(self, period: Period, end: int) -> int:
-        return sum(period.clip(since, until or end) for since, until in self.suspended)
 
     @property
     def share(self) -> float:
@@ -65,55 +58,31 @@ def _reservation_of(placed: e.Placed, worker: str) -> tuple[str, str] | None:
 
 
 class AttemptSpans:
-    """Iterates over those that overlap a period: as they end, and then those that have not.
+    """Set `time` to that of each batch, and let it `see` the batch's events."""
 
-    The jobs that were refused in the period come among them.
-    """
-
-    def __init__(self, source: LogSource, period: Period) -> None:
-        self._source, self._period = source, period
+    def __init__(self, until: int = 1 << 62) -> None:
+        """Attempts that are placed from the time `until` on are left out."""
+        self._until = until
         self._works: dict[str, Work] = {}
-        self._devices: dict[str, Device] = {}
+        self._reports: dict[str, Report] = {}
         self._offers: dict[str, e.Offer] = {}
-        self._open: dict[int, dict[str, AttemptSpan]] = {}
         self._sharers: dict[tuple[str, str], dict[int, AttemptSpan]] = {}
         self._models: dict[str, str] = {}
         self._model_of: dict[str, str] = {}
-        self._present = time_ranges.now() if scans.is_live(source) else 0
+        self.open: dict[int, dict[str, AttemptSpan]] = {}
+        """Those that have not ended, by ticket and worker."""
         self.keys: set[str] = set()
         """The names of the access keys so far."""
         self.time = 0
-        """Of the latest event that was read."""
 
-    @property
-    def now(self) -> int:
-        """Up to when running work counts: the present if a coordinator runs, or the last event."""
-        return max(self.time, self._present)
-
-    def __iter__(self) -> Iterator[AttemptSpan | Refusal]:
-        since, until = self._period
-        for batch, _ in scans.batches(self._source):
-            self.time = time = batch.time
-            if time >= until and not self._open:
-                return
-            for seq, event in enumerate(batch.events, batch.first):
-                try:
-                    span = self._see(seq, event)
-                except KeyError as error:
-                    raise Damage(seq, f"it names {error}, which does not exist") from None
-                if isinstance(span, Refusal):
-                    yield from [span] * (since <= time < until)
-                elif span and (time > since or span.start >= since):
-                    yield span
-        for ranks in self._open.values():
-            yield from ranks.values()
-
-    def _see(self, seq: int, event: e.Event) -> AttemptSpan | Refusal | None:
+    def see(self, seq: int, event: e.Event) -> AttemptSpan | Refusal | None:
+        """What the event ends. Raises KeyError if it names something that was not seen."""
         if type(event) is e.JobSubmitted or type(event) is e.JobUpdated:
             self._works[event.work.id] = event.work
         elif type(event) is e.Placed:
-            if self.time < self._period.until:
-                self._begin(seq, event)
+            if self.time < self._until:
+                offers = [self._offers[worker] for worker in event.workers]
+                self.begin(seq, self.time, event, self._works[event.job], offers, self._reports)
         elif type(event) is e.JobFinished:
             work = self._works.pop(event.job)
             self._model_of.pop(event.job, None)
@@ -125,14 +94,14 @@ class AttemptSpans:
             self._model_of[event.job] = self._models[event.model]
             return self._end(event.ticket, "", event.ending)
         elif type(event) is e.StopOrdered:
-            for span in self._open.get(event.ticket, {}).values():
+            for span in self.open.get(event.ticket, {}).values():
                 span.room_for = event.room_for
         elif type(event) is e.AttemptSuspended:
-            for span in self._open.get(event.ticket, {}).values():
+            for span in self.open.get(event.ticket, {}).values():
                 span.suspended += ((self.time, None),)
                 self._leave_sharers(span, self.time)
         elif type(event) is e.ResumeOrdered:
-            for span in self._open.get(event.ticket, {}).values():
+            for span in self.open.get(event.ticket, {}).values():
                 span.suspended = (*span.suspended[:-1], (span.suspended[-1][0], self.time))
                 if key := _reservation_of(span.placed, span.offer.name):
                     self._sharers[key] = {span.ticket: span}
@@ -141,19 +110,27 @@ class AttemptSpans:
         elif type(event) is e.WorkerOverdue:
             del self._offers[event.worker]
         elif type(event) is e.ReportDefined:
-            self._devices[event.digest] = event.report.device
+            self._reports[event.digest] = event.report
         elif type(event) is e.ModelDefined:
             self._models[event.digest] = event.model.pin.name
         elif type(event) is e.KeyAdded:
             self.keys.add(event.key.name)
         return None
 
-    def _begin(self, ticket: int, placed: e.Placed) -> None:
-        work, ranks = self._works[placed.job], self._open.setdefault(ticket, {})
-        for rank, worker in enumerate(placed.workers):
-            offer = self._offers[worker]
-            device = self._devices[offer.report]
-            span = AttemptSpan(work, placed, ticket, rank, offer, device, self.time, self.time)
+    def begin(
+        self,
+        ticket: int,
+        time: int,
+        placed: e.Placed,
+        work: Work,
+        offers: Sequence[e.Offer],
+        reports: Mapping[str, Report],
+    ) -> None:
+        """Also for an attempt that was placed before the first event that is seen."""
+        ranks = self.open.setdefault(ticket, {})
+        for rank, offer in enumerate(offers):
+            worker, device = offer.name, reports[offer.report].device
+            span = AttemptSpan(work, placed, ticket, rank, offer, device, time, time)
             ranks[worker], span.model = span, self._model_of.get(work.id, "")
             if key := _reservation_of(placed, worker):
                 if sharers := self._sharers.setdefault(key, {}):
@@ -162,11 +139,11 @@ class AttemptSpans:
 
     def _end(self, ticket: int, worker: str, ending: Ending) -> AttemptSpan | None:
         """None if it began after the period, or never started."""
-        if (ranks := self._open.get(ticket)) is None:
+        if (ranks := self.open.get(ticket)) is None:
             return None
         span = ranks.pop(worker or next(iter(ranks)))
         if not ranks:
-            del self._open[ticket]
+            del self.open[ticket]
         span.end, span.ending = self.time, ending
         # A gang holds all of its workers, also those whose ranks were never sent.
         ran = ending.status != "returned" or span.work.gang is not None
