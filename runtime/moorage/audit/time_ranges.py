@@ -22,13 +22,20 @@ class Period(NamedTuple):
     until: int = FOREVER
 
     @classmethod
-    def parse(cls, since: str | None, until: str | None) -> Self:
-        present = now()
-        start = 0 if since is None else parse_time(since, "--since", present)
-        end = FOREVER if until is None else parse_time(until, "--until", present)
+    def parse(
+        cls,
+        since: str | None,
+        until: str | None,
+        present: int = 0,
+        names: tuple[str, str] = ("--since", "--until"),
+    ) -> Self:
+        """Ages count back from `present`, or from now. A refusal calls the two by `names`."""
+        present = present or now()
+        start = 0 if since is None else parse_time(since, names[0], present)
+        end = FOREVER if until is None else parse_time(until, names[1], present)
         if end <= start:
             raise InvalidValue(
-                f"--until ({utc(end)}) must be later than --since ({utc(start)}). "
+                f"{names[1]} ({utc(end)}) must be later than {names[0]} ({utc(start)}). "
                 "A date means the start of that day, and an age counts back from now."
             )
         return cls(start, end)

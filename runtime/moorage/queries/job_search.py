@@ -9,6 +9,7 @@ from moorage.core.state.records import Job, state_of
 from moorage.store.records import Records
 from moorage.store.tables.finished_jobs import Listed
 from moorage.store.tables.finished_records import FinishedJob
+from moorage_protocol.format.text import normal
 from moorage_protocol.model.views import FINAL_STATES, JobDetail, JobSlice
 from moorage_protocol.wire import messages as m
 
@@ -33,25 +34,27 @@ def _unfinished(cluster: Cluster, asked: m.SurveyJobs) -> list[Job]:
 
 
 def search(records: Records, asked: m.SurveyJobs) -> JobSlice:
-    cluster, text = records.cluster, asked.text.lower()
+    cluster, text = records.cluster, normal(asked.text).lower()
+    wanted_user, tag = normal(asked.user), normal(asked.tag)
     before, limit = asked.before or 1 << 62, min(asked.limit, _PAGE) or 1
 
     def by_columns(state: str, user: str) -> bool:
-        return asked.state in ("", "unfinished", state) and asked.user in ("", user)
+        return asked.state in ("", "unfinished", state) and wanted_user in ("", normal(user))
 
-    words = [word.encode() for word in (asked.tenant, asked.tag, asked.worker) if word]
+    # Earlier releases stored a tag in whichever Unicode form it came.
+    words = [word.encode() for word in (asked.tenant, tag * tag.isascii(), asked.worker) if word]
 
     def may_match(row: Listed) -> bool:
         """Decoding is what takes time, and a record holds its strings as they are."""
-        named = text in row.name.lower() or row.id.endswith(text)
+        named = text in normal(row.name).lower() or row.id.endswith(text)
         return named and all(map(row.record.__contains__, words))
 
     def by_record(job: Job) -> bool:
         work = job.work
         return (
-            (text in work.name.lower() or work.id.endswith(text))
+            (text in normal(work.name).lower() or work.id.endswith(text))
             and asked.tenant in ("", work.tenant)
-            and (not asked.tag or asked.tag in work.tags)
+            and (not tag or tag in map(normal, work.tags))
             and (not asked.sessions or work.terms is not None)
             and (not asked.worker or any(asked.worker in a.placed.workers for a in job.attempts))
         )

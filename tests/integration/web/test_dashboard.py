@@ -6,6 +6,7 @@ import sqlite3
 import subprocess
 import sys
 import time
+import unicodedata
 import zipfile
 from html.parser import HTMLParser
 from pathlib import Path
@@ -165,7 +166,9 @@ def test_workers_show_their_memory_and_capabilities(busy):
     text = Page(busy.web, "/workers", text="t4").text
     assert "2.0 GiB held" in text
     assert "H100" not in text
-    assert "bf16 ✓ ✕" in Page(busy.web, "/capabilities").text
+    text = Page(busy.web, "/capabilities").text
+    assert "bf16 ✓ ✕" in text
+    assert "gpu_share 0.5 is 37.6 GiB 0.5 is 7.0 GiB" in text
 
 
 def test_the_queue_says_why_each_job_waits(busy):
@@ -265,12 +268,15 @@ def test_the_timeline_has_a_gang_on_each_of_its_workers(busy):
     "value", [MARKUP, "-1", "9" * 15, "9" * 99, "é" * 300, "\0", "٣"], ids=range(7)
 )
 def test_odd_parameters_break_no_page(busy, value):
-    names = (
-        "text state class tenant user tag worker offset before period by colour show id name seq"
-    )
+    names = "text state class tenant user tag worker offset before by colour show id name seq"
     for path in (*PAGES, "/job", "/worker", "/event", "/output", "/receipt"):
         query = dict.fromkeys(names.split(), value)
         page = Page(busy.web, path, 200 if path in PAGES else 404, **query)
+        assert not any("data-planted" in attrs for _, attrs in page.elements)
+    for path, name in (("/timeline", "period"), ("/usage", "since"), ("/usage", "until")):
+        page = Page(
+            busy.web, path, 200 if (name, value) == ("period", "٣") else 400, **{name: value}
+        )
         assert not any("data-planted" in attrs for _, attrs in page.elements)
 
 
@@ -346,6 +352,59 @@ def test_the_overview_of_workers_that_take_no_work_and_of_a_suspended_job(start_
     text = Page(start_web("--dir", tmp_path), "/").text
     assert "29.5 GiB out of service 14.8 GiB free" in text
     assert re.search("Suspended Job .* j suspended .* on request", text)
+
+
+@pytest.fixture(scope="module")
+def told(tmp_path_factory):
+    """The pages of a log whose last event is an hour after its first, at 23:13:20."""
+    story = Story(dir := tmp_path_factory.mktemp("told"))
+    story.join("a", report("t4"))
+    story.submit("old", name="Cafe\u0301", tags=("e\u0301te\u0301",), submitter="Zoe\u0308")
+    story.at(600).end("old")
+    story.submit("choice", moorage.Needs.parse("gpu_model=A100|H100"))
+    story.at(3600).submit("new", name="Caf\xe9", tags=("\xe9t\xe9",), submitter="Zo\xeb")
+    story.db.close()
+    with contextlib.closing(Web("--dir", dir)) as web:
+        yield web
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_a_search_finds_a_name_in_either_unicode_form(told, form):
+    for field, word in (("text", "CAFÉ"), ("tag", "été"), ("user", "Zoë")):
+        query = {field: unicodedata.normalize(form, word)}
+        assert Page(told, "/jobs", **query).jobs() == ["new", "old"], field
+
+
+def test_a_choice_of_cards_is_set_against_each_workers_card(told):
+    refusal = Page(told, "/job", id="choice").links("/event?")[-1]
+    assert "gpu_model=A100|H100 ✕ Tesla T4" in Page(told, refusal).text
+
+
+def test_the_timeline_reads_its_period_as_any_duration_is_read(told):
+    for period in ("1h30m", "01:30:00", "1w", "9999w"):
+        assert "old" in Page(told, "/timeline", period=period).jobs()
+    for period in ("45 min", "1ms"):
+        assert "old" not in Page(told, "/timeline", period=period).jobs()
+    assert "22:00 22:30 23:00" in Page(told, "/timeline", period="1h30m").text
+    assert "Last: '3M' may be minutes or months" in Page(told, "/timeline", 400, period="3M").text
+
+
+def test_usage_reads_its_period_as_audit_usage_does(told):
+    def usage(**period):
+        until(lambda: "Added up" in Page(told, "/usage", **period).text)
+        return Page(told, "/usage", **period).text
+
+    assert "0:10:00.000" in usage(since="2023-11")
+    assert "0:05:00.000" in usage(since="55 minutes ago")
+    assert "0:01:40.000" in usage(since="", until="14 Nov 2023 22:15")
+    assert "day or the month first" in Page(told, "/usage", 400, since="1/5/2023").text
+    assert "must be later than Since" in Page(told, "/usage", 400, since="1h", until="2h").text
+
+
+def test_tenants_does_not_call_a_level_a_use(busy):
+    page = Page(busy.web, "/tenants")
+    assert "A level only orders the queue: Usage has what each has used" in page.text
+    assert "device-seconds" not in page.text
 
 
 def test_a_tenant_keeps_its_colour_whoever_else_is_shown(start_web, tmp_path):

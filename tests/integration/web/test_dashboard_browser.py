@@ -4,8 +4,9 @@ import shutil
 
 import pytest
 
-from tests.integration.web.test_dashboard import MARKUP, PAGES, busy_cluster
+from tests.integration.web.test_dashboard import MARKUP, PAGES, busy_cluster, copy_of_log, verdict
 from tests.integration.web.test_dashboard_jobs import working_cluster
+from tests.unit.runtime.audit.logs import tamper
 
 pytestmark = pytest.mark.browser
 QUIET = [
@@ -172,6 +173,23 @@ def test_a_client_finds_its_job_and_downloads_its_output_and_receipt(working, pa
         with page.expect_download() as download:
             page.get_by_role("link", name=name, exact=True).click()
         assert text in download.value.path().read_text()
+
+
+def test_an_edited_log_opens_at_its_verification_and_the_rest_stays_in_reach(
+    busy, start_web, page, tmp_path
+):
+    web = start_web("--log", copy_of_log(busy.dir, tmp_path / "log.sqlite"))
+    verdict(web)
+    page.goto(web.link)
+    assert page.locator("h1").inner_text() == "Overview"
+    tamper(tmp_path, "UPDATE batches SET hash = 'edited' WHERE first = 1")
+    page.get_by_role("navigation", name="Pages").get_by_text("Verification").click()
+    page.get_by_role("button", name="Verify again").click()
+    assert "failed first at event 1" in verdict(web).text
+    page.goto(web.link)
+    assert page.locator("h1").inner_text() == "Verification"
+    page.get_by_role("navigation", name="Pages").get_by_text("Overview").click()
+    sees(page, "Next in the queue")
 
 
 def test_a_page_says_when_it_is_stale_and_recovers(daemons, start_web, page):

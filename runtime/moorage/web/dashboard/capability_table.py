@@ -5,19 +5,30 @@ from typing import NamedTuple
 
 import msgspec
 
+from moorage_protocol.capabilities.gpu_shares import on_card
 from moorage_protocol.capabilities.matching import match, match_amounts, offered_to
 from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.capabilities.rules import RULES
 from moorage_protocol.capabilities.worker_report import Report
 from moorage_protocol.format.units import show_bytes
 
+
+def _half(report: Report) -> str:
+    half = on_card(Needs(gpu_share=0.5), report.device.memory)
+    return f"0.5 is {show_bytes(half.memory)}" * report.device.gpu
+
+
 _GANG = "gpus", "same_host", "processes"
+_IN_HEADING = "gpu_model", "gpu_models"
+"""A column's heading names its card."""
 _VALUES: dict[str, Callable[[Report], object]] = {
     "memory": lambda r: show_bytes(r.device.memory),
     "compute_capability": lambda r: "{}.{}".format(*r.device.compute_capability) * r.device.gpu,
     "shared_memory": lambda r: show_bytes(r.device.profile.max_shared_memory_bytes),
     "max_workgroup_size": lambda r: "x".join(map(str, r.device.profile.max_workgroup_size)),
     "gpu_model": lambda r: r.device.model,
+    "gpu_models": lambda r: r.device.model,
+    "gpu_share": _half,
     "cpus": lambda r: r.cpus,
     "host_memory": lambda r: show_bytes(r.host_memory),
     "python": lambda r: r.python,
@@ -41,10 +52,11 @@ class Cell(NamedTuple):
 
 def capabilities(report: Report) -> dict[str, Cell]:
     """Flags go through the rules that placement uses, so the two cannot differ."""
-    values = {need: Cell(None, str(show(report))) for need, show in _VALUES.items()}
+    shown = (need for need in _VALUES if need not in _IN_HEADING)
+    values = {need: Cell(None, str(_VALUES[need](report))) for need in shown}
     flags = {need: Cell(not tuple(RULES[need](need, True, report))) for need in _FLAGS}
-    del values["gpu_model"]
-    return {need: values.pop(need) for need in ("memory", "compute_capability")} | flags | values
+    first = "memory", "gpu_share", "compute_capability"
+    return {need: values.pop(need) for need in first} | flags | values
 
 
 def against(needs: Needs, reports: list[Report]) -> list[tuple[str, list[Cell]]]:

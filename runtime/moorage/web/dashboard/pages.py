@@ -7,7 +7,6 @@ from moorage.audit.reports.usage_columns import shown_columns
 from moorage.errors import Forbidden
 from moorage.web.dashboard import capability_table
 from moorage.web.dashboard.request import Context, Missing, PageRequest
-from moorage.web.dashboard.usage_reports import PERIODS
 from moorage_protocol.model import views as v
 from moorage_protocol.wire import messages as m
 
@@ -102,16 +101,13 @@ async def pools(request: PageRequest) -> Context:
 
 
 async def usage(request: PageRequest) -> Context:
-    period, offset = request.choice("period", PERIODS, "7d"), request.number("offset")
-    by = read_groupings(request.choice("by", GROUPINGS, "tenant"))
-    report = await request.usage_reports.get(period, by, request.now)
+    typed = request.text("since", "7d").strip(), request.text("until").strip()
+    by = read_groupings(request.text("by") if request.text("by") in GROUPINGS else "tenant")
+    period, offset = request.period(*typed), request.number("offset")
+    report = await request.usage_reports.get(typed, period, by, request.now)
     rows = report.rows or []
     columns = shown_columns(rows, None)
     return {
-        "periods": list(PERIODS),
-        "period": period,
-        "groupings": GROUPINGS,
-        "by": by,
         "report": report,
         "heads": [*map(_heading, by), *(f"#{_heading(name)}" for name in columns)],
         "columns": columns,

@@ -11,6 +11,7 @@ from urllib.parse import urlencode
 import jinja2
 from markupsafe import Markup
 
+from moorage.audit.reports.usage import GROUPINGS
 from moorage.core.explain.chat_text import route_notes
 from moorage.web.dashboard.request import Context, PageRequest
 from moorage_protocol.format.units import show_bytes, show_seconds
@@ -72,6 +73,7 @@ _environment = jinja2.Environment(
 )
 _environment.globals.update(
     url=url,
+    groupings=GROUPINGS,
     wording=explanations,
     route_notes=route_notes,
     state_text=state_text,

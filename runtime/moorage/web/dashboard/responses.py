@@ -15,7 +15,7 @@ from moorage.store.errors import Damage
 from moorage.web.dashboard import job_page, pages, timeline
 from moorage.web.dashboard.history import History
 from moorage.web.dashboard.rendering import render
-from moorage.web.dashboard.request import Context, Missing, PageRequest
+from moorage.web.dashboard.request import BadFilter, Context, Missing, PageRequest
 from moorage.web.dashboard.usage_reports import UsageReports
 from moorage.web.dashboard.verifier import Verifier
 from moorage.web.status_cache import StatusCache
@@ -51,6 +51,11 @@ def _problem(error: Missing | Error) -> tuple[int, Context]:
     return status, {"problem": str(error), "status": status, "down": status == 503}
 
 
+def _comes_from_outside(request: Request) -> bool:
+    """By the printed link or a bookmark, and not from one of these pages."""
+    return request.headers.get("sec-fetch-site") in ("none", "cross-site")
+
+
 def app(status_cache: StatusCache) -> Starlette:
     """Also starts the first verification."""
     verifier = Verifier(cluster := status_cache.cluster)
@@ -59,12 +64,16 @@ def app(status_cache: StatusCache) -> Starlette:
 
     def serve(template: str, page: Page) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
+            if template == "overview" and verifier.has_failed and _comes_from_outside(request):
+                return RedirectResponse("/verification", 303)
             asked = dataclasses.replace(shared, query=dict(request.query_params))
             name, status = template, 200
             try:
                 await asked.begin()
                 if isinstance(context := await page(asked), Response):
                     return context
+            except BadFilter as error:
+                status, context = 400, {"bad_filter": str(error)}
             except (Missing, Error) as error:
                 is_unreadable = isinstance(error, Damage) and not asked.head.log
                 if is_unreadable and template != "verification":

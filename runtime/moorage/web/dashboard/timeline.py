@@ -1,5 +1,6 @@
 """Lays out what ran on each device. Positions are percentages of a row's width and height."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -11,9 +12,9 @@ from moorage_protocol.format.units import show_seconds
 from moorage_protocol.model.views import FleetPage, Running, Span
 from moorage_protocol.wire import messages as m
 
-PERIODS = {"1m": 60, "5m": 300, "15m": 900, "1h": 3600, "6h": 21_600, "1d": 86_400, "7d": 604_800}
-_STEPS = 10, 60, 180, 600, 3600, 14_400, 86_400
-"""The seconds between the ticks of each period."""
+_STEPS = 1, 5, 10, 30, 60, 180, 300, 600, 1800, 3600, 7200, 14_400, 43_200
+"""The seconds that may lie between two ticks, besides whole days."""
+_TICKS, _DAY_SECONDS = 7, 86_400
 _ROWS = 25
 _NARROW = 0.5
 _MOST_BARS = 120
@@ -111,10 +112,20 @@ def _drawn(bar: Bar, worker: str, now: int, colours: dict[str, str] | None) -> C
     }
 
 
+def _ticks(since: int, now: int) -> list[tuple[float, str]]:
+    least = (now - since) / 1000 / _TICKS
+    days = math.ceil(least / _DAY_SECONDS)
+    seconds = next((step for step in _STEPS if step >= least), days * _DAY_SECONDS)
+    words = slice(5, 10) if seconds >= _DAY_SECONDS else slice(11, 19 if seconds < 60 else 16)
+    step = 1000 * seconds
+    times = range(since // step * step + step, now, step)
+    return [(100 * (time - since) / (now - since), utc(time)[words]) for time in times]
+
+
 async def page(request: PageRequest) -> Context:
-    period = request.choice("period", PERIODS, "15m")
+    period_ms = math.ceil(1000 * request.seconds("period", "Last", "15m"))
     now, history, text = request.now, request.history, request.text("text")
-    since, offset = now - 1000 * PERIODS[period], request.number("offset")
+    since, offset = now - period_ms, request.number("offset")
     await history.read_back_to(since, request.head.log, request.find)
     names = list((await request.find(m.SurveyFleet(text), FleetPage)).names)
     names += (
@@ -143,15 +154,10 @@ async def page(request: PageRequest) -> Context:
 
     # A few workers may have all the spans, and the API's streams must not wait for their layout.
     rows = await trio.to_thread.run_sync(lambda: list(map(row, shown)))
-    step = 1000 * _STEPS[list(PERIODS).index(period)]
-    clock = slice(5, 10) if period == "7d" else slice(11, 19 if period == "1m" else 16)
-    ticks = range(since // step * step + step, now, step)
     outcomes = {"running": "busy", "succeeded": "good", "failed": "bad", "interrupted": "warn"}
     return {
-        "periods": list(PERIODS),
-        "period": period,
         "rows": rows,
-        "ticks": [(100 * (tick - since) / (now - since), utc(tick)[clock]) for tick in ticks],
+        "ticks": _ticks(since, now),
         "legend": {tenant: colours.get(tenant, "quiet") for tenant in tenants}
         if by_tenant
         else outcomes | {"parked or suspended": "quiet"},

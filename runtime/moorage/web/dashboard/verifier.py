@@ -41,6 +41,10 @@ class Verifier:
         self.running_since = 0
         self.last: VerifierResult | None = None
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.last and self.last.found and not self.last.found.ok)
+
     def start(self) -> None:
         """Does nothing while one runs, or with a key that may not read the log."""
         if self._may_read and not self.running_since:
