@@ -17,7 +17,9 @@ import pytest
 
 import moorage
 from moorage.web import dashboard
-from moorage_protocol.model.events import DrainRequested, WorkerGone
+from moorage_protocol.capabilities.engine_offers import EngineOffer
+from moorage_protocol.model.events import DrainRequested, MemoryChanged, WorkerGone
+from moorage_protocol.model.work import Resident, resident_key
 from tests.integration.web.servers import Web
 from tests.simulation.scenarios.test_scenarios import perform
 from tests.support.fleets import report
@@ -354,11 +356,14 @@ def test_the_overview_of_workers_that_take_no_work_and_of_a_suspended_job(start_
     assert re.search("Suspended Job .* j suspended .* on request", text)
 
 
-@pytest.fixture(scope="module")
-def told(tmp_path_factory):
+@contextlib.contextmanager
+def told_log(dir):
     """The pages of a log whose last event is an hour after its first, at 23:13:20."""
-    story = Story(dir := tmp_path_factory.mktemp("told"))
-    story.join("a", report("t4"))
+    story = Story(dir)
+    engine = EngineOffer("llama.cpp", "gguf", report("t4").device.mechanisms, ("tools", "schema"))
+    story.join("a", report("t4", engines=(engine,)))
+    model = Resident("*", resident_key(MARKUP), 1 << 30)
+    story.record(MemoryChanged("a", report("t4").device.memory, (model,)))
     story.submit("old", name="Cafe\u0301", tags=("e\u0301te\u0301",), submitter="Zoe\u0308")
     story.at(600).end("old")
     story.submit("choice", moorage.Needs.parse("gpu_model=A100|H100"))
@@ -366,6 +371,18 @@ def told(tmp_path_factory):
     story.db.close()
     with contextlib.closing(Web("--dir", dir)) as web:
         yield web
+
+
+@pytest.fixture(scope="module")
+def told(tmp_path_factory):
+    with told_log(tmp_path_factory.mktemp("told")) as web:
+        yield web
+
+
+def test_models_has_what_is_loaded_and_what_each_engine_proved(told):
+    text = Page(told, "/models").text
+    assert f"{MARKUP} shared 1 1.0 GiB 0 a" in text
+    assert "llama.cpp gguf 1 tools, schema" in text
 
 
 @pytest.mark.parametrize("form", ["NFC", "NFD"])

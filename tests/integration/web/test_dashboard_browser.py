@@ -4,7 +4,14 @@ import shutil
 
 import pytest
 
-from tests.integration.web.test_dashboard import MARKUP, PAGES, busy_cluster, copy_of_log, verdict
+from tests.integration.web.test_dashboard import (
+    MARKUP,
+    PAGES,
+    busy_cluster,
+    copy_of_log,
+    told_log,
+    verdict,
+)
 from tests.integration.web.test_dashboard_jobs import working_cluster
 from tests.unit.runtime.audit.logs import tamper
 
@@ -32,6 +39,12 @@ def working(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def told(tmp_path_factory):
+    with told_log(tmp_path_factory.mktemp("told")) as web:
+        yield web
+
+
+@pytest.fixture(scope="module")
 def browser():
     from playwright.sync_api import sync_playwright  # `make test` collects this file without it.
 
@@ -53,15 +66,18 @@ def sees(page, text, within="#content"):
 
 
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 1280), ("light", 360)])
-def test_each_page_is_clean_fits_and_follows_the_colour_scheme(busy, working, page, scheme, width):
-    complaints, requests, urls = [], [], (f"{busy.web.url}/", f"{working.web.url}/")
+def test_each_page_is_clean_fits_and_follows_the_colour_scheme(
+    busy, working, told, page, scheme, width
+):
+    complaints, requests, servers = [], [], (busy.web, working.web, told)
+    urls = tuple(f"{web.url}/" for web in servers)
     page.on("console", lambda message: complaints.append(message.text))
     page.on("pageerror", complaints.append)
     page.on("request", lambda request: requests.append(request.url))
     page.emulate_media(color_scheme=scheme)
     page.set_viewport_size({"width": width, "height": 800})
-    page.goto(busy.web.link)
-    page.goto(working.web.link)
+    for web in servers:
+        page.goto(web.link)
     jobs = busy.failed, busy.refused, busy.gang, busy.session, busy.queued, busy.waiting
     details = [f"/job?id={job.id}" for job in jobs]
     details.append(f"/worker?name={busy.client.workers()[0].id}")
@@ -69,7 +85,7 @@ def test_each_page_is_clean_fits_and_follows_the_colour_scheme(busy, working, pa
     at_work = [f"/job?id={job.id}" for job in (working.failed, working.training)]
     paths = [busy.web.url + path for path in (*PAGES, *details)]
     paths += (working.web.url + path for path in ("/", "/utilisation", "/pools", *at_work))
-    for path in paths:
+    for path in (*paths, f"{told.url}/models"):
         assert page.goto(path).status == 200
         assert page.evaluate("document.documentElement.scrollWidth") <= width, path
         assert page.locator("[data-planted]").count() == 0
@@ -127,6 +143,15 @@ def test_a_paused_page_asks_nothing(busy, page):
     assert page.evaluate("asked") == 0
     page.get_by_role("button", name="Pause").click()
     page.wait_for_function("() => asked > 0")
+
+
+def test_a_period_that_cannot_be_read_is_put_right_in_its_field(told, page):
+    page.goto(told.link)
+    page.get_by_role("navigation", name="Pages").get_by_text("Usage").click()
+    for since, text in (("3M", "may be minutes or months"), ("3 months ago", "0:10:00.000")):
+        page.get_by_label("Since").fill(since)
+        page.get_by_role("button", name="Apply").click()
+        sees(page, text)
 
 
 def test_a_page_says_that_selected_text_pauses_it(busy, page):

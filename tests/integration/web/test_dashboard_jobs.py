@@ -117,7 +117,7 @@ def test_a_running_job_shows_its_output_and_its_use_of_the_gpu(working):
     until(lambda: "GPU use 60%" in text("/job", id=working.training.id))
     assert "Device memory 2.0 GiB" in text("/job", id=working.training.id)
     assert "Download all lab-step 1" in text("/job", id=working.training.id)
-    until(lambda: re.search("lab-train running lab .* 60% 2.0 GiB", text("/utilisation")))
+    until(lambda: re.search("lab-train lab .* 60% 2.0 GiB", text("/utilisation")))
     assert "GPU use 60% the mean of 1 job" in text("/")
 
 

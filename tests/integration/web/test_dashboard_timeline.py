@@ -148,13 +148,13 @@ def span(start, end, share=0.0):
 
 def test_shares_stack():
     bars, pixels = lay_out([span(0, 40, 0.5), span(10, 90, 0.25), span(50, 90, 0.5)], 0, 100)
-    assert ([(bar.top, bar.height) for bar in bars], pixels) == ([(0, 50), (50, 25), (0, 50)], 44)
+    assert ([(bar.top, bar.height) for bar in bars], pixels) == ([(0, 50), (50, 25), (0, 50)], 56)
 
 
 def test_twelve_shares_make_their_row_taller_and_none_is_hidden():
     bars, pixels = lay_out([span(n, 90, 1 / 15) for n in range(12)], 0, 100)
     assert [bar.top for bar in bars] == pytest.approx([100 * n / 12 for n in range(12)])
-    assert ([bar.height for bar in bars], pixels) == (pytest.approx([100 / 12] * 12), 74)
+    assert ([bar.height for bar in bars], pixels) == (pytest.approx([100 / 12] * 12), 168)
 
 
 def test_a_crowd_is_merged():

@@ -20,6 +20,8 @@ _NARROW = 0.5
 _MOST_BARS = 120
 _THINNEST = 14.0
 _ROW_PIXELS, _TALLEST_PIXELS = 44, 176
+_LABEL_PIXELS, _LABELLED_FROM = 14, 4
+"""How high a label is, and how wide a bar that has one."""
 _HUES = 12
 _LABEL_END = 12
 """So many characters of a name stay in sight, since names often differ only there."""
@@ -32,6 +34,10 @@ class Bar:
     right: float
     top: float = 0
     height: float = 100
+
+    @property
+    def is_wide(self) -> bool:
+        return len(self.spans) == 1 and self.right - self.left > _LABELLED_FROM
 
     @property
     def solid(self) -> bool:
@@ -67,7 +73,7 @@ def _overlap(one: Bar, other: Bar) -> bool:
 def lay_out(spans: list[Span], since: int, now: int) -> tuple[list[Bar], int]:
     """A share is as high as its part of the memory, in the first gap that it fits.
 
-    No bar covers another: a row that they overflow grows. Its height comes back too, in pixels.
+    No bar covers another: a row grows until they and their labels fit. Its height comes back too.
     """
     bars, earlier = _merged(spans, since, now), list[Bar]()
     for bar in bars:
@@ -81,7 +87,9 @@ def lay_out(spans: list[Span], since: int, now: int) -> tuple[list[Bar], int]:
     scale = max((1, *((bar.top + bar.height) / 100 for bar in bars)))
     for bar in bars:
         bar.top, bar.height = bar.top / scale, bar.height / scale
-    return bars, min(round(_ROW_PIXELS * scale), _TALLEST_PIXELS)
+    lowest = min((bar.height for bar in bars if bar.is_wide), default=100)
+    pixels = max(_ROW_PIXELS * scale, 100 * _LABEL_PIXELS / lowest)
+    return bars, min(round(pixels), _TALLEST_PIXELS)
 
 
 def _drawn(bar: Bar, worker: str, now: int, colours: dict[str, str] | None) -> Context:

@@ -41,7 +41,7 @@ class UsageReports:
     ) -> Report:
         """The latest one for the period as it was `typed`. If that is old, another is begun."""
         reports, key = self._reports, (*typed, *by)
-        report = reports[key] = reports.pop(key, None) or Report()
+        report = reports[key] = reports.pop(key, Report())
         if len(reports) > _KEPT:
             del reports[next(iter(reports))]
         if not report.is_busy and report.due <= now():
