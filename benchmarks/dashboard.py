@@ -129,7 +129,7 @@ def coordinated(home: Home) -> Iterator[None]:
         take_lock(home.worker_lock(name), offer.incarnation)
         its = (tickets[name],) if name in tickets else ()
         hello = WorkerHello("", offer, state.reports[offer.report], its)
-        identity = frames.WORKER + offer.incarnation.encode()
+        identity = frames.WORKER + offer.incarnation.encode() + home.token()
         dialled.append(sockets.dial(context, home.address, identity))
         dialled[-1].send(frames.pack(header, [hello]))
     with started("coordinator", "--dir", home.path, "--lease", "1d"):
