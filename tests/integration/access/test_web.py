@@ -33,7 +33,7 @@ def test_an_admins_key_serves_the_api(hosts, tmp_path):
         assert reply.usage.completion_tokens > 0
         until(lambda: f"{model} default 1 " in Page(server, "/models").text)
     with web(hosts.key("ann", tenant="lab")) as server:
-        assert "No model is loaded" in Page(server, "/models").text
+        assert "No model is loaded for this tenant alone" in Page(server, "/models").text
 
 
 @pytest.mark.parametrize("command", [["web", "--port", 0], ["simulate"]])
