@@ -31,7 +31,7 @@ def test_an_admins_key_serves_the_api(hosts, tmp_path):
     with web(hosts.key("boss", "admin"), "--model", model) as server:
         reply = server.openai(server.key).completions.create(model=model, prompt="Hi", max_tokens=3)
         assert reply.usage.completion_tokens > 0
-        until(lambda: f"{model} default 1 " in Page(server, "/models").text)
+        until(lambda: f"{model} shared 1 " in Page(server, "/models").text)
     with web(hosts.key("ann", tenant="lab")) as server:
         assert "No model is loaded for this tenant alone" in Page(server, "/models").text
 
