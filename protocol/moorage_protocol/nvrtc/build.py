@@ -2,13 +2,14 @@
 
 import re
 
-from moorage_protocol.nvrtc import binding, kernel_parameters, ptx_needs
+from moorage_protocol.nvrtc import binding, kernel_names, kernel_parameters, ptx_needs
 from moorage_protocol.nvrtc.cache import KernelCache
 from moorage_protocol.nvrtc.compile import check_architecture, no_such_kernel, translate
 from moorage_protocol.nvrtc.errors import CompileError
 from moorage_protocol.nvrtc.ptx import Module, SourceLine
 from moorage_protocol.nvrtc.results import Binary
-from moorage_protocol.nvrtc.source import Source, without_comments
+from moorage_protocol.nvrtc.source import Source
+from moorage_protocol.nvrtc.tokens import without_comments
 
 
 def build(source: Source, architecture: int, cache: KernelCache | None = None) -> Binary:
@@ -31,8 +32,9 @@ def _compile(source: Source, architecture: int) -> Binary:
     target = f"sm_{architecture}"
     if not source.name:
         raise no_such_kernel(source, target)
-    names = [source.name, kernel_parameters.expression(source.name)]
-    output, linking = translate(source, target, names)
+    address = kernel_names.address(source.name)
+    names = [address, kernel_parameters.expression(address)]
+    output, linking, _ = translate(source, target, names)
     entry, parameters = output.lowered[0], kernel_parameters.parameters(output.lowered[1])
     module = Module(output.ptx, source.files)
     if entry not in module.functions or not module.functions[entry].body:
@@ -53,7 +55,8 @@ def _emulated_bf16(source: Source, architecture: int) -> list[SourceLine]:
     if not any(re.search(r"bfloat16", without_comments(text)) for text in words):
         return []
     inline = "-D__FORCE_INCLUDE_CUDA_BF16_HPP_FROM_BF16_H__"
-    output, _ = translate(source, f"compute_{architecture}", [source.name], inline)
+    names = [kernel_names.address(source.name)]
+    output = translate(source, f"compute_{architecture}", names, inline).output
     library = {f"{folder}/cuda_bf16.hpp" for folder in binding.include_folders()}
     module = Module(output.ptx, {*source.files, *library})
     stacks = (stack for _, stack in module.instructions(module.reach(output.lowered[0])))

@@ -9,24 +9,25 @@ import msgspec
 import typer
 
 from moorage.cli.flags import UNSET, ClusterFlags, Json, Option
-from moorage.cli.printing import plain, print_json
+from moorage.cli.printing import plain, print_json, status_line
 from moorage.client.kernels.compiler import usual_target
-from moorage.client.scan import scan_details
+from moorage.client.scan import ScanOptions, scan_details
 from moorage.errors import Unreachable
 from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.errors import InvalidValue
 from moorage_protocol.format.units import show_bytes
 from moorage_protocol.kernel_jobs import for_target
-from moorage_protocol.nvrtc import binding
+from moorage_protocol.nvrtc import binding, kernel_names
 from moorage_protocol.nvrtc.compile import check_architecture, plain_kernels
-from moorage_protocol.nvrtc.errors import NoCompiler
+from moorage_protocol.nvrtc.errors import CompileError, NoCompiler
 from moorage_protocol.nvrtc.results import Scan
 from moorage_protocol.nvrtc.source import Source
 
 
 def _lines(name: str, found: Scan) -> Iterator[str]:
     lowest = f", and runs from sm_{found.lowest_architecture}" if found.lowest_architecture else ""
-    yield f"{name}({', '.join(p.type for p in found.parameters)})"
+    types = ", ".join(p.type for p in found.parameters)
+    yield f"{kernel_names.without_parameters(name)}({types})"
     yield f"  scanned for sm_{found.architecture}{lowest}"
     given = Needs.of(found.required).given()
     rows = {need: str(Needs(**{need: value})) for need, value in given.items()}
@@ -42,26 +43,42 @@ def _lines(name: str, found: Scan) -> Iterator[str]:
         yield "  it needs nothing but a GPU"
 
 
-def _kernels_in(source: Source, architecture: int) -> list[str]:
+def _kernels_in(source: Source, architecture: int) -> tuple[list[str], list[str]]:
+    """Their names, and notes on those that have none yet."""
     try:
         check_architecture(architecture)
     except NoCompiler as error:
         raise NoCompiler(f"{error}\nOr name the kernels, and a worker scans them.") from None
-    if names := plain_kernels(for_target(source, usual_target(architecture)), architecture):
-        return names
-    raise InvalidValue(
-        f"{source.file} has no __global__ function, or only templates. "
-        "Name a template's instance, as in 'gemm<float>'."
-    )
+    names = plain_kernels(for_target(source, usual_target(architecture)), architecture)
+    templates = kernel_names.templates(source)
+    notes = []
+    if skipped := ", ".join(template.pattern for template in templates if not template.instances):
+        notes.append(f"To scan these templates, name them with their arguments: {skipped}")
+    if missed := kernel_names.unlisted(source, [*names, *(each.pattern for each in templates)]):
+        notes.append(
+            "These kernels were not scanned, as an #if turns them off or a macro hides their "
+            f"names: {', '.join(f'{file}:{line}' for file, line in missed)}. Use -D, or name them."
+        )
+    names += (instance for template in templates for instance in template.instances)
+    if not names:
+        raise InvalidValue("\n".join(notes) or f"{source.file} defines no __global__ function.")
+    return list(dict.fromkeys(names)), notes
 
 
 def scan(
     file: Annotated[Path, typer.Argument(help="CUDA C++ source.")],
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KERNEL]...", help="Default: all that are no templates."),
+        typer.Argument(metavar="[KERNEL]...", help="Default: all, with the templates' instances."),
     ] = None,
     define: Annotated[list[str] | None, Option("--define", "-D", metavar="NAME[=VALUE]")] = None,
+    undefine: Annotated[
+        list[str] | None, Option("--undefine", "-U", metavar="NAME", help="Removes a macro.")
+    ] = None,
+    include: Annotated[
+        list[Path] | None,
+        Option("--include-dir", "-I", metavar="FOLDER", help="Where to look for headers."),
+    ] = None,
     architecture: Annotated[str | None, Option("--arch", metavar="sm_80")] = None,
     cluster: ClusterFlags = UNSET,
     json: Json = False,
@@ -71,20 +88,35 @@ def scan(
     defines = {item.partition("=")[0]: (*item.split("=", 1), "1")[1] for item in define or ()}
     major, minor = Needs(compute_capability=architecture).compute_capability
     target = 10 * major + minor or None
-    names = names or _kernels_in(Source.of(file, "", defines=defines), target or 90)
+    options = [f"-U{name}" for name in undefine or ()]
+    how = ScanOptions(defines=defines, options=options, include_dirs=include or ())
+    found: dict[str, Scan] = {}
+    failed: dict[str, list[str]] = {}  # The kernels, by their error.
     with contextlib.ExitStack() as stack:
+        say = stack.enter_context(status_line())
+        say(f"reading {file.name}")
+        names, notes = (
+            (names, []) if names else _kernels_in(Source.of(file, "", **how), target or 90)
+        )
         client = None
         if (target or 90) not in binding.architectures():
             with contextlib.suppress(Unreachable):  # Scanning then says what to install.
                 client = stack.enter_context(cluster.client())
-        found = {
-            name: scan_details(file, name, architecture=target, client=client, defines=defines)
-            for name in names
-        }
-    if json:
+        for number, name in enumerate(names, 1):
+            say(f"compiling {name} ({number} of {len(names)})")
+            try:
+                found[name] = scan_details(file, name, architecture=target, client=client, **how)
+            except CompileError as error:
+                failed.setdefault(str(error), []).append(name)
+    if found and json:
         print_json({name: _whole(each) for name, each in found.items()})
-    else:
+    elif found:
         print(plain("\n".join(line for item in found.items() for line in _lines(*item))))
+    errors = [f"cannot scan {', '.join(kernels)}:\n{error}" for error, kernels in failed.items()]
+    if errors:
+        raise CompileError("\n".join([*errors, *notes]))
+    for note in notes:
+        typer.echo(plain(note), err=True)
 
 
 def _whole(found: Scan) -> object:
