@@ -129,7 +129,7 @@ def coordinated(home: Home) -> Iterator[None]:
         take_lock(home.worker_lock(name), offer.incarnation)
         its = (tickets[name],) if name in tickets else ()
         hello = WorkerHello("", offer, state.reports[offer.report], its)
-        identity = frames.WORKER + offer.incarnation.encode()
+        identity = frames.WORKER + offer.incarnation.encode() + home.token()
         dialled.append(sockets.dial(context, home.address, identity))
         dialled[-1].send(frames.pack(header, [hello]))
     with started("coordinator", "--dir", home.path, "--lease", "1d"):
@@ -178,11 +178,15 @@ def pages(browser: Browser, workers: int) -> dict[str, str]:
         "job, queued": browser.link("/queue", "/job"),
         "sessions": "/sessions",
         "tenants": "/tenants",
+        "utilisation": "/utilisation",
+        "models": "/models",
+        "pools": "/pools",
         "timeline, 15 minutes": "/timeline",
         "timeline, 7 days": "/timeline?period=7d",
         "events": "/events",
         "decision, old": browser.link(oldest, "/event"),
         "verification": "/verification",
+        "usage": "/usage",  # Last, since the log is added up meanwhile.
     }
 
 

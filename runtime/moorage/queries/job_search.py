@@ -9,6 +9,7 @@ from moorage.core.state.records import Job, state_of
 from moorage.store.records import Records
 from moorage.store.tables.finished_jobs import Listed
 from moorage.store.tables.finished_records import FinishedJob
+from moorage_protocol.format.text import normal
 from moorage_protocol.model.views import FINAL_STATES, JobDetail, JobSlice
 from moorage_protocol.wire import messages as m
 
@@ -27,29 +28,33 @@ def _unfinished(cluster: Cluster, asked: m.SurveyJobs) -> list[Job]:
     if asked.state == "running":
         jobs = {job.seq: job for load in cluster.fleet.loads.values() for job in load.jobs.values()}
         return [jobs[seq] for seq in sorted(jobs)]
+    if asked.state == "suspended":
+        return sorted(cluster.fleet.in_suspension.values(), key=lambda job: job.seq)
     return list(cluster.state.jobs.values())
 
 
 def search(records: Records, asked: m.SurveyJobs) -> JobSlice:
-    cluster, text = records.cluster, asked.text.lower()
+    cluster, text = records.cluster, normal(asked.text).lower()
+    wanted_user, tag = normal(asked.user), normal(asked.tag)
     before, limit = asked.before or 1 << 62, min(asked.limit, _PAGE) or 1
 
     def by_columns(state: str, user: str) -> bool:
-        return asked.state in ("", "unfinished", state) and asked.user in ("", user)
+        return asked.state in ("", "unfinished", state) and wanted_user in ("", normal(user))
 
-    words = [word.encode() for word in (asked.tenant, asked.tag, asked.worker) if word]
+    # Earlier releases stored a tag in whichever Unicode form it came.
+    words = [word.encode() for word in (asked.tenant, tag * tag.isascii(), asked.worker) if word]
 
     def may_match(row: Listed) -> bool:
         """Decoding is what takes time, and a record holds its strings as they are."""
-        named = text in row.name.lower() or row.id.endswith(text)
+        named = text in normal(row.name).lower() or row.id.endswith(text)
         return named and all(map(row.record.__contains__, words))
 
     def by_record(job: Job) -> bool:
         work = job.work
         return (
-            (text in work.name.lower() or work.id.endswith(text))
+            (text in normal(work.name).lower() or work.id.endswith(text))
             and asked.tenant in ("", work.tenant)
-            and (not asked.tag or asked.tag in work.tags)
+            and (not tag or tag in map(normal, work.tags))
             and (not asked.sessions or work.terms is not None)
             and (not asked.worker or any(asked.worker in a.placed.workers for a in job.attempts))
         )
@@ -89,14 +94,14 @@ def search(records: Records, asked: m.SurveyJobs) -> JobSlice:
     return JobSlice(tuple(jobs), newest[limit - 1] if len(newest) > limit else floor)
 
 
-def detail(records: Records, job_id: str) -> JobDetail | None:
+def detail(records: Records, job_id: str, scope: str) -> JobDetail | None:
     """By the whole id, since finding one by its end reads the whole index."""
     cluster = records.cluster
-    if job := cluster.state.jobs.get(job_id):
+    if (job := cluster.state.jobs.get(job_id)) and scope in ("", job.work.tenant):
         is_queued = job.seq in cluster.queue.buckets
-        place = queue_view.SortedQueue(cluster).place_of(job) if is_queued else 0
+        place = queue_view.SortedQueue(cluster, scope).place_of(job) if is_queued else 0
         return JobDetail(queue_view.explain_unfinished(cluster, job), job.work, job.seq, 0, place)
-    if entry := records.finished_jobs.get(job_id):
+    if (entry := records.finished_jobs.get(job_id)) and scope in ("", entry.job.work.tenant):
         explanation = explain_job(cluster, entry.job, entry.outcome, entry.time)
         return JobDetail(explanation, entry.job.work, entry.job.seq, entry.seq, 0)
     return None

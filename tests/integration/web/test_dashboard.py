@@ -6,6 +6,7 @@ import sqlite3
 import subprocess
 import sys
 import time
+import unicodedata
 import zipfile
 from html.parser import HTMLParser
 from pathlib import Path
@@ -16,16 +17,20 @@ import pytest
 
 import moorage
 from moorage.web import dashboard
-from moorage.web.dashboard.timeline import lay_out
-from moorage_protocol.model.views import Span
+from moorage_protocol.capabilities.engine_offers import EngineOffer
+from moorage_protocol.model.events import DrainRequested, MemoryChanged, WorkerGone
+from moorage_protocol.model.work import Resident, resident_key
 from tests.integration.web.servers import Web
+from tests.simulation.scenarios.test_scenarios import perform
+from tests.support.fleets import report
 from tests.support.paths import ROOT
 from tests.support.processes import until
+from tests.unit.runtime.audit.logs import Story
 
 MARKUP = """"'></title></svg><img src=x data-planted><script data-planted>planted=1</script>"""
 PAGES = [
     *("/", "/workers", "/capabilities", "/queue", "/jobs", "/sessions", "/tenants"),
-    *("/timeline", "/events", "/verification"),
+    *("/timeline", "/events", "/verification", "/utilisation", "/models", "/pools", "/usage"),
 ]
 FILES = Path(dashboard.__file__).parent
 
@@ -117,7 +122,8 @@ def crawl(web):
             pages[path] = Page(web, path)
             # The pages of events link to their neighbours, and most are of the session's calls.
             far = path.startswith(("/events", "/event?")) or "before=" in path
-            wanted += [link for link in pages[path].links() if not far]
+            links = [] if far else pages[path].links()
+            wanted += [link for link in links if not link.startswith(("/output", "/receipt"))]
     return pages
 
 
@@ -135,7 +141,7 @@ def test_all_links_lead_to_pages_where_markup_is_text_and_nothing_is_foreign(bus
             for address in filter(None, map(attrs.get, ("href", "src", "action"))):
                 assert re.match(r"#|/(?![/\\])", address), (path, address)
     showing = {path for path, page in pages.items() if MARKUP in page.text}
-    assert showing >= set(PAGES) - {"/capabilities", "/tenants", "/timeline", "/verification"}
+    assert showing >= {"/", "/workers", "/queue", "/jobs", "/sessions", "/events"}
     # A bar has a name only once it is too wide to be merged.
     until(lambda: MARKUP in Page(busy.web, "/timeline", period="1m").text)
     assert rf"ValueError: {MARKUP}\u202e" in pages[f"/job?id={busy.failed.id}"].text
@@ -162,7 +168,9 @@ def test_workers_show_their_memory_and_capabilities(busy):
     text = Page(busy.web, "/workers", text="t4").text
     assert "2.0 GiB held" in text
     assert "H100" not in text
-    assert "bf16 ✓ ✕" in Page(busy.web, "/capabilities").text
+    text = Page(busy.web, "/capabilities").text
+    assert "bf16 ✓ ✕" in text
+    assert "gpu_share 0.5 is 37.6 GiB 0.5 is 7.0 GiB" in text
 
 
 def test_the_queue_says_why_each_job_waits(busy):
@@ -258,26 +266,19 @@ def test_the_timeline_has_a_gang_on_each_of_its_workers(busy):
     assert merged + page.text.count(" from 2") == attempts
 
 
-def test_shares_stack_and_a_crowd_is_merged():
-    def span(start, end, share=0.0):
-        return Span("j", "n", "t", 0, ("w",), start, end, "succeeded", share, False)
-
-    bars = lay_out([span(0, 40, 0.5), span(10, 90, 0.25), span(50, 90, 0.5)], 0, 100)
-    assert [(bar.top, bar.height) for bar in bars] == [(0, 50), (50, 25), (0, 50)]
-    assert [bar.solid for bar in lay_out([span(0, 1), span(10, 90)], 0, 999)] == [True, False]
-    crowd = lay_out([span(n, n + 1) for n in range(20_000)], 0, 20_000)
-    assert len(crowd) <= 201
-    assert sum(len(bar.spans) for bar in crowd) == 20_000
-
-
 @pytest.mark.parametrize(
     "value", [MARKUP, "-1", "9" * 15, "9" * 99, "é" * 300, "\0", "٣"], ids=range(7)
 )
 def test_odd_parameters_break_no_page(busy, value):
-    names = "text state class tenant user tag worker offset before period colour show id name seq"
-    for path in (*PAGES, "/job", "/worker", "/event"):
+    names = "text state class tenant user tag worker offset before by colour show id name seq"
+    for path in (*PAGES, "/job", "/worker", "/event", "/output", "/receipt"):
         query = dict.fromkeys(names.split(), value)
         page = Page(busy.web, path, 200 if path in PAGES else 404, **query)
+        assert not any("data-planted" in attrs for _, attrs in page.elements)
+    for path, name in (("/timeline", "period"), ("/usage", "since"), ("/usage", "until")):
+        page = Page(
+            busy.web, path, 200 if (name, value) == ("period", "٣") else 400, **{name: value}
+        )
         assert not any("data-planted" in attrs for _, attrs in page.elements)
 
 
@@ -301,10 +302,19 @@ def test_a_log_shows_offline_what_its_coordinator_did(busy, start_web, tmp_path,
     for path in (*PAGES, f"/job?id={busy.failed.id}", f"/job?id={busy.queued.id}"):
         page = Page(web, path)
         assert "Offline log" in page.text
-        if path not in ("/timeline", "/events"):
+        if path not in ("/timeline", "/events", "/utilisation"):
             assert page.jobs() == Page(busy.web, path).jobs()
     refusal = Page(web, "/job", id=busy.refused.id).links("/event?")[-1]
     assert "Needs against offers" in Page(web, refusal).text
+    assert "Command true" in Page(web, "/job", id=busy.gang.id).text
+    until(lambda: "Added up" in Page(web, "/usage").text)
+
+
+def test_a_log_that_cannot_be_replayed_opens_at_its_verification(busy, start_web, tmp_path):
+    damage = "DROP TABLE snapshot", "UPDATE batches SET hash = 'edited' WHERE first = 1"
+    web = start_web("--log", copy_of_log(busy.dir, tmp_path / "copy.sqlite", *damage))
+    assert web.fetch("/", key=web.token).headers["location"] == "/verification"
+    assert "failed first at event 1" in verdict(web).text
 
 
 def test_verifying_again_takes_its_form_and_reports_an_edit(busy, start_web, tmp_path):
@@ -330,6 +340,103 @@ def test_an_empty_cluster_offline_and_then_live(daemons, start_web):
     pages = crawl(web)
     assert not any("Offline log" in page.text for page in pages.values())
     assert "No worker has joined" in pages["/"].text
+
+
+def test_the_overview_of_workers_that_take_no_work_and_of_a_suspended_job(start_web, tmp_path):
+    story = Story(tmp_path)
+    for name in ("dead", "drained", "well"):
+        story.join(name, report("t4", suspends=True))
+    story.record(WorkerGone("dead", "died"))
+    story.record(DrainRequested("drained", "user"))
+    for command in ("submit j", "suspend j", "freeze j"):
+        perform(story, {}, *command.split())
+    story.db.close()
+    text = Page(start_web("--dir", tmp_path), "/").text
+    assert "29.5 GiB out of service 14.8 GiB free" in text
+    assert re.search("Suspended Job .* j suspended .* on request", text)
+
+
+@contextlib.contextmanager
+def told_log(dir):
+    """The pages of a log whose last event is an hour after its first, at 23:13:20."""
+    story = Story(dir)
+    engine = EngineOffer("llama.cpp", "gguf", report("t4").device.mechanisms, ("tools", "schema"))
+    story.join("a", report("t4", engines=(engine,)))
+    model = Resident("*", resident_key(MARKUP), 1 << 30)
+    story.record(MemoryChanged("a", report("t4").device.memory, (model,)))
+    story.submit("old", name="Cafe\u0301", tags=("e\u0301te\u0301",), submitter="Zoe\u0308")
+    story.at(600).end("old")
+    story.submit("choice", moorage.Needs.parse("gpu_model=A100|H100"))
+    story.at(3600).submit("new", name="Caf\xe9", tags=("\xe9t\xe9",), submitter="Zo\xeb")
+    story.db.close()
+    with contextlib.closing(Web("--dir", dir)) as web:
+        yield web
+
+
+@pytest.fixture(scope="module")
+def told(tmp_path_factory):
+    with told_log(tmp_path_factory.mktemp("told")) as web:
+        yield web
+
+
+def test_models_has_what_is_loaded_and_what_each_engine_proved(told):
+    text = Page(told, "/models").text
+    assert f"{MARKUP} shared 1 1.0 GiB 0 a" in text
+    assert "llama.cpp gguf 1 tools, schema" in text
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_a_search_finds_a_name_in_either_unicode_form(told, form):
+    for field, word in (("text", "CAFÉ"), ("tag", "été"), ("user", "Zoë")):
+        query = {field: unicodedata.normalize(form, word)}
+        assert Page(told, "/jobs", **query).jobs() == ["new", "old"], field
+
+
+def test_a_choice_of_cards_is_set_against_each_workers_card(told):
+    refusal = Page(told, "/job", id="choice").links("/event?")[-1]
+    assert "gpu_model=A100|H100 ✕ Tesla T4" in Page(told, refusal).text
+
+
+def test_the_timeline_reads_its_period_as_any_duration_is_read(told):
+    for period in ("1h30m", "01:30:00", "1w", "9999w"):
+        assert "old" in Page(told, "/timeline", period=period).jobs()
+    for period in ("45 min", "1ms"):
+        assert "old" not in Page(told, "/timeline", period=period).jobs()
+    assert "22:00 22:30 23:00" in Page(told, "/timeline", period="1h30m").text
+    assert "Last: '3M' may be minutes or months" in Page(told, "/timeline", 400, period="3M").text
+
+
+def test_usage_reads_its_period_as_audit_usage_does(told):
+    def usage(**period):
+        until(lambda: "Added up" in Page(told, "/usage", **period).text)
+        return Page(told, "/usage", **period).text
+
+    assert "0:10:00.000" in usage(since="2023-11")
+    assert "0:05:00.000" in usage(since="55 minutes ago")
+    assert "0:01:40.000" in usage(since="", until="14 Nov 2023 22:15")
+    assert "day or the month first" in Page(told, "/usage", 400, since="1/5/2023").text
+    assert "must be later than Since" in Page(told, "/usage", 400, since="1h", until="2h").text
+
+
+def test_tenants_does_not_call_a_level_a_use(busy):
+    page = Page(busy.web, "/tenants")
+    assert "A level only orders the queue: Usage has what each has used" in page.text
+    assert "device-seconds" not in page.text
+
+
+def test_a_tenant_keeps_its_colour_whoever_else_is_shown(start_web, tmp_path):
+    def colours(**query):
+        html = web.fetch(f"/timeline?{urlencode(query)}", key=web.token).text
+        return {tenant: hue for hue, tenant in re.findall(r'"(hue\d+)"><bdi>(\w+)', html)}
+
+    story = Story(tmp_path)
+    for tenant in ("zoo", "ant"):
+        story.join(f"for-{tenant}", report("t4"))
+        story.submit(f"of-{tenant}", tenant=tenant)
+    story.db.close()
+    web = start_web("--dir", tmp_path)
+    assert colours() == {"zoo": "hue0", "ant": "hue1"}
+    assert colours(text="for-ant") == {"ant": "hue1"}
 
 
 def test_the_wheel_holds_the_templates_and_static_files(tmp_path):
