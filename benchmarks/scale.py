@@ -111,7 +111,8 @@ class StandIn:
         report, name, incarnation = Report(device, python="3.12.0"), f"w{number}", new_id()
         offer = Offer(name, incarnation, f"h{number // 8}", 1, digest_of(report), device.memory)
         take_lock(home.worker_lock(name), incarnation)
-        self._socket = sockets.dial(context, home.address, frames.WORKER + incarnation.encode())
+        identity = frames.WORKER + incarnation.encode() + home.token()
+        self._socket = sockets.dial(context, home.address, identity)
         decoder = msgspec.msgpack.Decoder(list[ToWorker])
         self._connection = PeerConnection(decoder, lambda log: WorkerHello(log, offer, report, ()))
 

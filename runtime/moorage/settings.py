@@ -11,13 +11,13 @@ from typing import Any
 import msgspec
 
 from moorage_protocol.capabilities.gpu_catalog import parse_fleet
-from moorage_protocol.capabilities.needs import read_count, read_flag, read_labels, read_text
 from moorage_protocol.capabilities.worker_report import ISOLATION_LEVELS
 from moorage_protocol.errors import InvalidValue, unknown
 from moorage_protocol.format.durations import parse_seconds
 from moorage_protocol.format.text_files import text_of_file
 from moorage_protocol.format.toml_text import parse_toml
 from moorage_protocol.format.units import parse_bytes
+from moorage_protocol.format.values import read_count, read_flag, read_labels, read_text
 from moorage_protocol.host.bucket_url import parse_bucket_url
 from moorage_protocol.host.daemon_config import (
     ENGINE_PATIENCE_SECONDS,

@@ -1,9 +1,8 @@
 """What a job asks of a worker, and the forms in which people may write it."""
 
 import contextlib
-import operator
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
@@ -21,48 +20,23 @@ from moorage_protocol.capabilities.operators import OPERATOR_NAMES
 from moorage_protocol.capabilities.weight_formats import lowering_name
 from moorage_protocol.capabilities.worker_report import ISOLATION_LEVELS
 from moorage_protocol.errors import InvalidValue, unknown
-from moorage_protocol.format.text import is_one_line, normal
 from moorage_protocol.format.units import parse_bytes, show_bytes
+from moorage_protocol.format.values import (
+    Reader,
+    read_count,
+    read_flag,
+    read_items,
+    read_labels,
+    read_text,
+)
 from moorage_protocol.limits import GANG
 from moorage_protocol.record import Count, Pairs, Record
-
-Reader = Callable[[Any, str], object]
-_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
-
-
-def read_flag(value: object, need: str) -> bool:
-    if (truth := _TRUTH.get(str(value).strip().lower())) is None:
-        raise InvalidValue(f"{need}: {value!r} is neither true nor false")
-    return truth
-
-
-def read_count(value: Any, need: str) -> int:
-    try:
-        number = int(value) if isinstance(value, str) else operator.index(value)
-    except (TypeError, ValueError):
-        number = -1
-    if isinstance(value, bool) or not 0 <= number < 1 << 32:
-        raise InvalidValue(f"{need}: {value!r} is not a whole number of 0 or more")
-    return number
 
 
 def _gang_size(value: Any, need: str) -> int:
     if (count := read_count(value, need)) > GANG:
         raise InvalidValue(f"{need}: a gang has at most {GANG} workers, not {count}")
     return count
-
-
-def read_text(value: object, need: str) -> str:
-    if not isinstance(value, str) or len(value) > 256 or not is_one_line(value):
-        raise InvalidValue(f"{need}: {value!r} is not a short line of text")
-    return value.strip()
-
-
-def read_title(value: object, need: str) -> str:
-    """Text that is looked up again, and so is kept in one spelling."""
-    return normal(read_text(value, need))
 
 
 def _share(value: Any, need: str) -> float:
@@ -73,19 +47,13 @@ def _share(value: Any, need: str) -> float:
 
 
 def _models(value: object, need: str) -> tuple[str, ...]:
-    return tuple(sorted({read_text(item, need) for item in _items(value, need)}))
-
-
-def _items(value: object, need: str) -> list[Any]:
-    if isinstance(value, str):
-        return [value]
-    if not isinstance(value, Iterable):
-        raise InvalidValue(f"{need}: expected one value or a list of them, not {value!r}")
-    return list(value)
+    return tuple(sorted({read_text(item, need) for item in read_items(value, need)}))
 
 
 def _workgroup(value: object, need: str) -> tuple[int, ...]:
-    axes = _items(str(value).lower().split("x") if isinstance(value, str | int) else value, need)
+    axes = read_items(
+        str(value).lower().split("x") if isinstance(value, str | int) else value, need
+    )
     if not 1 <= len(axes) <= 3:
         raise InvalidValue(f"{need}: {value!r} must have one to three axes, as in 256x1x1")
     return (*(read_count(axis, need) for axis in axes), 1, 1)[:3]
@@ -100,7 +68,7 @@ def _compute_capability(value: object, need: str) -> tuple[int, int]:
 
 
 def _targets(value: object, need: str) -> tuple[int, ...]:
-    items = _items([value] if isinstance(value, int) else value, need)
+    items = read_items([value] if isinstance(value, int) else value, need)
     found = [_compute_capability(item, need) for item in items]
     if any(major < 3 for major, _ in found):  # As a number, such a target could not be read again.
         raise InvalidValue(f"{need}: {value!r} is older than any compiler's targets, such as sm_80")
@@ -124,7 +92,8 @@ def _names(known: Iterable[str]) -> Reader:
 
     def read(value: object, need: str) -> tuple[str, ...]:
         names = {
-            read_text(item, need).lower() for item in _items(getattr(value, "names", value), need)
+            read_text(item, need).lower()
+            for item in read_items(getattr(value, "names", value), need)
         }
         for name in sorted(names.difference(choices)):
             raise unknown(f"{need} value", name, choices)
@@ -148,24 +117,11 @@ def _environment(value: object, need: str) -> Pairs:
 
 
 def _lowerings(value: object, need: str) -> tuple[str, ...]:
-    items = _items([value] if isinstance(value, Record) else value, need)
+    items = read_items([value] if isinstance(value, Record) else value, need)
     try:
         return tuple(sorted({lowering_name(str(getattr(item, "name", item))) for item in items}))
     except ValueError as error:
         raise InvalidValue(f"{need}: {error}") from None
-
-
-def read_labels(value: object, need: str) -> Pairs:
-    """A mapping, or "key=value" items. A bare key has the value ""."""
-    labels: dict[str, str] = {}
-    for item in value.items() if isinstance(value, Mapping) else _items(value, need):
-        pair = re.split("[=:]", item, maxsplit=1) if isinstance(item, str) else _items(item, need)
-        key, *rest = [read_title(str(part), need) for part in pair] or [""]
-        if not key or len(rest) > 1:
-            raise InvalidValue(f"{need}: {item!r} is not of the form key=value")
-        if labels.setdefault(key, "".join(rest)) != "".join(rest):
-            raise InvalidValue(f"{need}: {key!r} is given two values")
-    return tuple(sorted(labels.items()))
 
 
 def _versions(value: object, need: str) -> str:
@@ -190,7 +146,7 @@ def package_name(name: str) -> str:
 
 def _packages(value: object, need: str) -> Pairs:
     ranges: dict[str, str] = {}
-    for item in value.items() if isinstance(value, Mapping) else _items(value, need):
+    for item in value.items() if isinstance(value, Mapping) else read_items(value, need):
         if isinstance(item, str) and (found := re.fullmatch(r"\s*([\w.-]+)(.*)", item)):
             item = found.groups()
         if not (isinstance(item, tuple | list) and len(item) == 2):

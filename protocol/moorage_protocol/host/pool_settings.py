@@ -13,7 +13,6 @@ from moorage_protocol.capabilities.engine_features import (
     BackendMechanismCapabilities,
 )
 from moorage_protocol.capabilities.gpu_catalog import GPU_NAMES, card_named, simulated_device
-from moorage_protocol.capabilities.needs import read_count, read_labels, read_text
 from moorage_protocol.capabilities.weight_formats import (
     WeightLoweringCapability,
     WeightLoweringKind,
@@ -22,6 +21,7 @@ from moorage_protocol.capabilities.worker_report import Device, Report
 from moorage_protocol.errors import InvalidValue, unknown
 from moorage_protocol.format.durations import parse_seconds
 from moorage_protocol.format.units import parse_bytes, show_bytes
+from moorage_protocol.format.values import read_count, read_labels, read_text
 from moorage_protocol.limits import MIB
 from moorage_protocol.model.pools import LABEL, Pool
 from moorage_protocol.record import Record

@@ -1,6 +1,5 @@
 """A kernel's source, with everything that compiling it elsewhere takes."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from moorage_protocol.errors import InvalidValue
+from moorage_protocol.format.text_files import decode_text
 from moorage_protocol.nvrtc import host_headers
 from moorage_protocol.nvrtc.tokens import without_comments
 from moorage_protocol.record import Pairs, Record
@@ -120,7 +120,7 @@ def _read(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise InvalidValue(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    text = _text(str(path), data.decode(json.detect_encoding(data), errors="replace"))
+    text = _text(str(path), decode_text(data, errors="replace"))
     if (at := without_comments(text).find("\ufffd")) >= 0:
         line = text.count("\n", 0, at) + 1
         raise InvalidValue(f"{path} is not UTF-8 in line {line}. Save it as UTF-8.")

@@ -110,7 +110,8 @@ def _moved(
             failures, not_found = failures + 1, (not_found + 1) * failure.is_not_found
             if not_found == _NOT_FOUND_TRIES:
                 raise _NotThere from None
-            line.pause(min(0.1 * 2 ** min(failures, 10), _LONGEST_PAUSE_SECONDS), str(failure))
+            why = "" if failure.is_not_found else str(failure)
+            line.pause(min(0.1 * 2 ** min(failures, 10), _LONGEST_PAUSE_SECONDS), why)
             running.appendleft((part, _begin(move, part, url_of(part))))
         else:
             failures = not_found = 0

@@ -41,9 +41,10 @@ from moorage.errors import ClientClosed, UnknownJob
 from moorage.settings import read_allowance, read_tenant
 from moorage.store.scratch import Items
 from moorage_protocol import codec
-from moorage_protocol.capabilities.needs import Needs, read_count, read_text
+from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.chats import Embeddings
 from moorage_protocol.errors import Error, InvalidValue, unknown
+from moorage_protocol.format.values import read_count, read_text
 from moorage_protocol.ids import key_digest, new_id
 from moorage_protocol.kernel_jobs import hold, layouts
 from moorage_protocol.model.id_ranges import LENGTH

@@ -13,9 +13,10 @@ from moorage.client.jobs.options import several
 from moorage.client.jobs.terms import read_needs
 from moorage.settings import Settings, read_name, read_table, read_tenant
 from moorage.web.access import digest
-from moorage_protocol.capabilities.needs import Needs, read_count, read_flag, read_text
+from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.errors import InvalidValue, unknown
 from moorage_protocol.format.units import parse_bytes
+from moorage_protocol.format.values import read_count, read_flag, read_text
 from moorage_protocol.limits import MIB
 from moorage_protocol.model.tenants import OTHERS
 

@@ -2,6 +2,7 @@
 
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -117,6 +118,20 @@ def test_a_signed_url_serves_one_part_of_one_upload(start_hosts):
     assert bob.ask(Finish(REF, upload, (tag,))).status == "missing"
     assert fetched(TransferClient(endpoint(hosts, "bob"))) is None
     assert fetched(TransferClient(endpoint(hosts, "ann"))) == WHOLE
+
+
+def test_an_erasure_drops_the_uploads_that_do_not_go_on(start_hosts, place):
+    hosts = start_hosts()
+    hosts.client("ann").put(bytes(MIB))
+    dead, live = (Line(endpoint(hosts, name), bool, bool) for name in ("ann", "bob"))
+    uploads = [line.ask(Put(REF, new_id())).upload for line in (dead, live)]
+    status_of_put(dead.ask(SignPart(REF, uploads[0], 0)).url, WHOLE)
+    with ThreadPoolExecutor() as pool:
+        erasing = pool.submit(hosts.owner.erase, tenant="ann")
+        while not wait([erasing], 0.2).done:
+            live.ask(SignPart(REF, uploads[1], 0))
+    erasing.result()
+    assert [each["UploadId"] for each in place.unfinished()] == [uploads[1].id]
 
 
 def test_interrupted_uploads_are_cleaned_up(start_hosts, place):

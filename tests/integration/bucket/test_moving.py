@@ -7,12 +7,18 @@ import sqlite3
 import sys
 
 import pytest
+import trio
 
 import moorage
 from moorage.audit import verify
 from moorage.coordinator.bucket.calls import BucketCalls
+from moorage.coordinator.bucket.joining import join
 from moorage.coordinator.bucket.reading import ServedHistory
+from moorage.coordinator.bucket.waiting import Waiting
+from moorage.store.bucket.catalog import Catalog
 from moorage.store.bucket.s3 import Bucket
+from moorage_protocol.errors import DirectoryError
+from moorage_protocol.host.daemon_config import CoordinatorConfig
 from moorage_protocol.host.state_dir import Home
 from moorage_protocol.limits import MIB
 from tests.integration.bucket.conftest import Place
@@ -106,6 +112,29 @@ def test_a_mistake_in_the_setting_is_named_and_changes_nothing(place, tmp_path):
     for key in place.s3.names(place.bucket, f"{place.prefix}/"):
         place.s3.client.delete_object(Bucket=place.bucket, Key=key)
     assert_verifies(dir)
+
+
+def test_a_move_that_was_interrupted_leaves_nothing_past_an_erasure(place, tmp_path, monkeypatch):
+    with moorage.local(tmp_path, workers=0, tenant="lab") as client:
+        client.put(noise(MIB))
+
+    def interrupt(*_):
+        place.s3.client.create_multipart_upload(Bucket=place.bucket, Key=f"{place.names()[0]}2")
+        raise InterruptedError
+
+    with (
+        monkeypatch.context() as patch,
+        contextlib.closing(sqlite3.connect(Home(tmp_path).log, isolation_level=None)) as db,
+    ):
+        patch.setattr(Catalog, "add", interrupt)
+        config = CoordinatorConfig(objects=place.url)
+        with pytest.raises(DirectoryError):
+            trio.run(join, db, Home(tmp_path), config, Waiting(lambda: None))
+    assert place.holds(noise(MIB))
+    with moorage.local(tmp_path, workers=0, objects=place.url) as client:
+        assert not place.unfinished()
+        client.erase(tenant="lab")
+        assert not place.holds(noise(MIB))
 
 
 def copy_of_log(cluster, dir):

@@ -94,6 +94,18 @@ def test_a_backup_of_a_busy_cluster_carries_on_elsewhere(tmp_path, request, kind
     assert_verifies(new)
 
 
+def test_a_backup_with_a_damaged_payload_is_written_and_fails(tmp_path):
+    with moorage.local(tmp_path / "state", workers=0) as client:
+        assert client.options(wait=True, code=False).submit(len, bytes(3_000_000)).accepted()
+        (path,) = (tmp_path / "state/payloads").glob("?" * 64)
+        path.chmod(0o600)
+        path.write_bytes(path.read_bytes()[:-1] + b"\1")
+        done = cli("backup", "--out", tmp_path / "backup", dir=tmp_path / "state")
+        client.cancel(client.jobs())
+    assert (done.returncode, f"damaged already, such as {path.name}" in done.stderr) == (1, True)
+    assert verify(tmp_path / "backup").cause == "payload"
+
+
 def test_only_a_sound_backup_is_restored_and_only_into_an_empty_place(tmp_path):
     old, file, archive = tmp_path / "old", tmp_path / "backup", tmp_path / "archive"
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _UNCHECKED = {
     "": ", and none is gone without an expiry or erasure",
-    "files": "; the large ones are files, which are not here and were not checked",
+    "files": "; the large ones were not checked: that needs their folder or bucket",
     "payloads": ": this copy has none, so it cannot show whether any is gone",
 }
 

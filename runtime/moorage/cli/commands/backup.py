@@ -41,7 +41,7 @@ def backup(
     config: Config = None,
 ) -> None:
     """Copy the log, its payloads, salts and keys to one file, also while a coordinator runs."""
-    from moorage.store.copies.taking import take
+    from moorage.store.copies.taking import damaged_files, take
     from moorage.store.postgres.urls import remember
     from moorage.store.reading.scans import check_apart
     from moorage.store.reading.source import open_source
@@ -71,6 +71,12 @@ def backup(
         print_json(found)
     else:
         print(f"Wrote {found.events:,} events and {found.files:,} payload files to {out}.")
+    if damaged := damaged_files(out):
+        raise Error(
+            f"{len(damaged)} of the payload files were damaged already, such as {damaged[0]}. "
+            "`moorage audit verify` names a job that holds one. Only `moorage restore "
+            "--unverified` takes this backup."
+        )
 
 
 def restore(

@@ -12,9 +12,9 @@ from moorage.client.connection.io_thread import ClientConnection
 from moorage.client.display import KeyList
 from moorage.client.jobs.options import StrPath
 from moorage.settings import read_name
-from moorage_protocol.capabilities.needs import read_text
 from moorage_protocol.errors import Error, InvalidValue, unknown
 from moorage_protocol.format.text import normal
+from moorage_protocol.format.values import read_text
 from moorage_protocol.host import private_paths
 from moorage_protocol.model.keys import Key, Role
 from moorage_protocol.model.views import KeyInfo, KeyRing

@@ -19,11 +19,11 @@ from moorage.client.chat.messages import (
 from moorage.client.jobs.options import several
 from moorage_protocol import limits
 from moorage_protocol.capabilities import StateResidencyMechanism, WeightResidencyMechanism
-from moorage_protocol.capabilities.needs import Reader, read_count, read_flag, read_text
 from moorage_protocol.capabilities.weight_formats import lowering_name
 from moorage_protocol.chats import ANY_SEED, Ask, Message, Opening, Sampling
 from moorage_protocol.errors import InvalidValue, unknown
 from moorage_protocol.format.units import parse_bytes
+from moorage_protocol.format.values import Reader, read_count, read_flag, read_text
 from moorage_protocol.model.inference import NATIVE, Dtype, Serving
 
 

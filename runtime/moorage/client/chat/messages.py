@@ -7,9 +7,9 @@ from typing import Any
 
 from moorage.client.jobs.options import several
 from moorage_protocol import limits
-from moorage_protocol.capabilities.needs import read_flag, read_text
 from moorage_protocol.chats import Message, Tool, ToolCall
 from moorage_protocol.errors import InvalidValue, unknown
+from moorage_protocol.format.values import read_flag, read_text
 
 Messages = Iterable[Mapping[str, Any]]
 CHOICES = "auto", "none", "required"

@@ -87,7 +87,10 @@ class RemoteFiles(PayloadFiles):
 
         def check() -> None:
             if time.monotonic() > max(self._deadline, heard + _STALL_SECONDS):
-                raise TimeoutError("the job has finished, but no coordinator sends its result")
+                raise TimeoutError(
+                    "the job has finished, but its result does not arrive: the coordinator, or "
+                    "its bucket, does not answer"
+                )
 
         self._fetch(ref, write, check)
         return memory

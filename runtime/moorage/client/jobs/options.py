@@ -15,10 +15,11 @@ from moorage.client.jobs.terms import read_needs, read_priority
 from moorage.settings import read_secret_name
 from moorage_protocol import limits
 from moorage_protocol.capabilities.kernel_requirements import RequiredCapabilities
-from moorage_protocol.capabilities.needs import Needs, read_count, read_flag, read_text, read_title
+from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.errors import InvalidValue, unknown
 from moorage_protocol.format.durations import parse_seconds
 from moorage_protocol.format.times import parse_start
+from moorage_protocol.format.values import read_count, read_flag, read_text, read_title
 from moorage_protocol.model.work import Recovery
 from moorage_protocol.payloads.file_bundle import is_inside
 

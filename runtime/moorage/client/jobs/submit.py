@@ -14,8 +14,8 @@ from moorage.client.jobs.options import Options
 from moorage.client.jobs.shutdown import Lifetime
 from moorage.client.jobs.turn import Turn
 from moorage.errors import ClientClosed
-from moorage_protocol.capabilities.needs import read_text
 from moorage_protocol.errors import KeyConflict
+from moorage_protocol.format.values import read_text
 from moorage_protocol.model.id_ranges import LENGTH
 from moorage_protocol.model.views import JobInfo
 from moorage_protocol.wire import messages as m

@@ -9,10 +9,11 @@ from typing import Any, TypedDict
 from moorage.client.connection.io_thread import ClientConnection
 from moorage.client.jobs.cluster_needs import sized
 from moorage_protocol.capabilities.kernel_requirements import RequiredCapabilities
-from moorage_protocol.capabilities.needs import Needs, read_count, read_flag
+from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.errors import InvalidValue, unknown
 from moorage_protocol.format.durations import parse_seconds
 from moorage_protocol.format.times import parse_start
+from moorage_protocol.format.values import read_count, read_flag
 from moorage_protocol.wire.messages import Update
 
 

@@ -39,7 +39,10 @@ def _check_mark(bucket: Bucket, choice: Choice) -> None:
             f"{Bucket(choice.url).url}. Name that, or a whole copy of it."
         )
     if mark or bucket.page(PAYLOADS)[0] or counting.count_in(bucket):
-        raise DirectoryError(f"{bucket.url} belongs to another cluster. Choose an empty prefix.")
+        raise DirectoryError(
+            f"{bucket.url} belongs to another cluster, or to this one before it was restored. "
+            "Choose an empty prefix."
+        )
     bucket.write(MARK, f"{choice.id}\n".encode())
 
 
@@ -96,7 +99,9 @@ def _taken_as_mistake() -> Iterator[None]:
     try:
         yield
     except BucketError as error:
-        raise DirectoryError(f"{error}. Check the setting objects.") from None
+        raise DirectoryError(
+            f"{str(error).rstrip('.')}. Check the setting objects, and the credentials."
+        ) from None
 
 
 def _commit(db: StoreConnection) -> None:

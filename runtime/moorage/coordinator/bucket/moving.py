@@ -14,11 +14,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from moorage.coordinator.bucket.open_uploads import drop_uploads, open_uploads
 from moorage.coordinator.bucket.upkeep import send_checkpoints
 from moorage.coordinator.bucket.waiting import Waiting
 from moorage.store.backend import StoreConnection
 from moorage.store.bucket import folders
-from moorage.store.bucket.catalog import Catalog, Entry, name_of
+from moorage.store.bucket.catalog import PAYLOADS, Catalog, Entry, is_name, name_of
 from moorage.store.bucket.s3 import Bucket
 from moorage.store.bucket.starts import start_of
 from moorage.store.history.segments import TABLES, listed
@@ -56,6 +57,16 @@ def _send(bucket: Bucket, paths: list[Path]) -> list[tuple[Entry, bytes]]:
         return list(pool.map(send, paths))
 
 
+async def _delete_unlisted(catalog: Catalog, bucket: Bucket, wait: Waiting) -> None:
+    """What an interrupted move has left, which no erasure would find."""
+    await wait(lambda: drop_uploads(bucket, open_uploads(bucket)))
+    token = None
+    while token != "":
+        names, token = await wait(functools.partial(bucket.page, PAYLOADS, token or ""))
+        for name in filter(is_name, catalog.unknown(names)):
+            catalog.delete_unlisted(name)
+
+
 async def move(db: StoreConnection, home: Home, bucket: Bucket, wait: Waiting) -> None:
     """The caller's transaction goes on after this."""
     catalog, files, size, report_at = Catalog(db), 0, 0, time.monotonic() + _REPORT_SECONDS
@@ -73,6 +84,7 @@ async def move(db: StoreConnection, home: Home, bucket: Bucket, wait: Waiting) -
         if time.monotonic() >= report_at:
             report_at = time.monotonic() + _REPORT_SECONDS
             log.info("moving payloads to %s: %s so far", bucket.url, show_bytes(size))
+    await _delete_unlisted(catalog, bucket, wait)
     for segment in [each for kind in TABLES for each in listed(db, kind)]:
         if (path := home.history / segment.name).exists():
             await wait(functools.partial(bucket.write_file, folders.HISTORY + segment.name, path))

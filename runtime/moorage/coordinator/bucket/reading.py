@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from moorage.coordinator.bucket.calls import BucketCalls
+from moorage.coordinator.bucket.open_uploads import OpenUploads
 from moorage.store.backend import StoreConnection
 from moorage.store.bucket import folders
 from moorage.store.bucket.catalog import Entry
@@ -52,10 +53,15 @@ class ServedFiles(BucketFiles):
     """Reading what is not at hand raises `NotFetchedYet`."""
 
     def __init__(
-        self, folder: Path, db: StoreConnection, bucket: Bucket, calls: BucketCalls
+        self,
+        folder: Path,
+        db: StoreConnection,
+        bucket: Bucket,
+        calls: BucketCalls,
+        heard: dict[str, float],
     ) -> None:
         super().__init__(folder, db, bucket)
-        self._fetches = _Fetches(calls)
+        self._fetches, self._uploads = _Fetches(calls), OpenUploads(bucket, calls, heard)
         self._recent: dict[str, bytes] = {}
         self.obstacle = ""
         """Why deleted objects are still in the bucket, if that is more than a moment's delay."""
@@ -82,7 +88,8 @@ class ServedFiles(BucketFiles):
         super().delete(digest)
 
     def is_deleting(self, since: float) -> str:
-        if any(entry.used <= 1000 * since for entry in self.catalog.deleted(1)):
+        is_settled = self._uploads.are_settled(since)
+        if not is_settled or any(entry.used <= 1000 * since for entry in self.catalog.deleted(1)):
             return self.obstacle or f"objects are being deleted from {self.bucket.url}"
         return ""
 

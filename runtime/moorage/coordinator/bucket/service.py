@@ -38,7 +38,8 @@ class BucketService:
         self, db: StoreConnection, home: Home, bucket: Bucket, pause: Callable[[], None]
     ) -> None:
         self._home, self._bucket, self._pause, self._calls = home, bucket, pause, BucketCalls()
-        self.files = ServedFiles(home.payloads, db, bucket, self._calls)
+        self._heard: dict[str, float] = {}
+        self.files = ServedFiles(home.payloads, db, bucket, self._calls, self._heard)
         self.history = ServedHistory(home.history, bucket, self._calls)
         self.history.wait = Waiting(pause).blocking
         pinned = functools.partial(is_pinned, home.payloads)
@@ -49,7 +50,6 @@ class BucketService:
         assert choice
         self._watch = Watch(bucket, self._calls, choice)
         self._counting = Counting(db, bucket, self._calls, choice)
-        self._heard: dict[str, float] = {}
         self._tidy_at = self._ask_at = self._sweep_at = 0.0
 
     def transfers(

@@ -3,6 +3,7 @@
 import functools
 
 from moorage.coordinator.bucket.calls import BucketCalls
+from moorage.coordinator.bucket.open_uploads import Upload, drop_uploads, open_uploads
 from moorage.coordinator.bucket.reading import ServedFiles
 from moorage.coordinator.upkeep.sweep import on_its_way_seconds
 from moorage.store.bucket import folders
@@ -66,17 +67,12 @@ class BucketSweep:
     def _is_abandoned(self, name: str) -> bool:
         return self._now - self._heard.setdefault(name, self._now) > self._silence
 
-    def _list_uploads(self) -> list[tuple[str, str]]:
-        uploads = [each for each in self._bucket.unfinished_uploads(PAYLOADS) if is_name(each[0])]
-        return uploads + self._bucket.unfinished_uploads(folders.HISTORY)
+    def _list_uploads(self) -> list[Upload]:
+        return open_uploads(self._bucket) + self._bucket.unfinished_uploads(folders.HISTORY)
 
-    def _drop_abandoned(self, uploads: list[tuple[str, str]]) -> None:
+    def _drop_abandoned(self, uploads: list[Upload]) -> None:
         abandoned = [(name, id) for name, id in uploads if self._is_abandoned(name)]
-
-        def drop() -> None:
-            for upload in abandoned:
-                self._bucket.drop_upload(*upload)
-
+        drop = functools.partial(drop_uploads, self._bucket, abandoned)
         self._calls.start("drop", drop, lambda _: None)
         oldest = self._now - 4 * self._silence
         for name in [name for name, heard in self._heard.items() if heard < oldest]:

@@ -20,12 +20,12 @@ from moorage_protocol.capabilities.engine_features import (
     WeightResidencyMechanism,
 )
 from moorage_protocol.capabilities.gpu_catalog import MAX_FLEET, simulated_device
-from moorage_protocol.capabilities.needs import read_count, read_labels, read_text
 from moorage_protocol.capabilities.worker_report import Report
 from moorage_protocol.errors import InvalidValue, unknown
 from moorage_protocol.format.text_files import at_line, read_text_file
 from moorage_protocol.format.toml_text import parse_toml
 from moorage_protocol.format.units import parse_bytes, show_bytes
+from moorage_protocol.format.values import read_count, read_labels, read_text
 from moorage_protocol.model.inference import VIRTUAL_DRIVER
 from moorage_protocol.model.tenants import Allowance
 from moorage_protocol.record import Pairs

@@ -1,6 +1,7 @@
 """Taking a backup, also while a coordinator writes."""
 
 import contextlib
+import hashlib
 import sqlite3
 from pathlib import Path
 
@@ -33,6 +34,19 @@ def contents_of(db: sqlite3.Connection) -> Contents:
     missing = missing_files(db)
     keys = tuple(name for (name,) in db.execute("SELECT name FROM private_keys ORDER BY name"))
     return Contents(event_log.recorded_end(db)[0], files, missing, keys, has_rows(db, "secrets"))
+
+
+def damaged_files(backup: Path) -> list[str]:
+    """The digests of those whose bytes have changed, for which a restore would refuse it."""
+    damaged = []
+    with contextlib.closing(sqlite3.connect(backup)) as db:
+        for (digest,) in db.execute("SELECT digest FROM files WHERE part = 0"):
+            found, query = hashlib.sha256(), "SELECT data FROM files WHERE digest = ? ORDER BY part"
+            for (data,) in db.execute(query, (digest,)):
+                found.update(data)
+            if found.hexdigest() != digest:
+                damaged.append(digest)
+    return damaged
 
 
 def take(source: LogSource, out: Path) -> Contents:

@@ -136,6 +136,11 @@ def attach(pipeline: Pipeline, home: Home, shared: str, objects: str = "") -> No
             home.bucket.touch(0o600)
         if is_moved or (objects and store.shared is None):
             return _tie(pipeline, home, id)
+        if choice and objects and mark_of(folder) != id:
+            raise DirectoryError(
+                f"the move of {pipeline.name} to a bucket is not complete. Let it end on a "
+                f"coordinator that has {os.fsdecode(store.shared or b'')}."
+            )
         for name in (*_FOLDERS, *KEYS):
             _check_free(home.path / name, folder / name)
         _claim(pipeline, id, folder, bool(shared))

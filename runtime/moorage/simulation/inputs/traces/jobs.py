@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from moorage.simulation.inputs.tables import Sheet, present, whole_number
 from moorage.simulation.workload import Task, Workload, made_up_work
-from moorage_protocol.capabilities.needs import Needs, read_flag, read_title
+from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.errors import InvalidValue, unknown
+from moorage_protocol.format.values import read_flag, read_title
 from moorage_protocol.model import work as works
 from moorage_protocol.record import digest_of
 

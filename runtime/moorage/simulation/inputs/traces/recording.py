@@ -10,8 +10,9 @@ from moorage.simulation.inputs.traces.jobs import JobRow, in_order, tasks_of
 from moorage.simulation.output.results import spread
 from moorage.simulation.output.summary import show_spread
 from moorage.simulation.workload import USUAL_HOST, HostSize, Workload
-from moorage_protocol.capabilities.needs import Needs, read_title
+from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.errors import InvalidValue
+from moorage_protocol.format.values import read_title
 from moorage_protocol.limits import GANG
 from moorage_protocol.model.explanations import plural
 
