@@ -122,7 +122,7 @@ def test_a_signed_url_serves_one_part_of_one_upload(start_hosts):
 
 def test_an_erasure_drops_the_uploads_that_do_not_go_on(start_hosts, place):
     hosts = start_hosts()
-    hosts.client("ann").put(bytes(MIB))
+    hosts.client("ann", tenant="ann").put(bytes(MIB))
     dead, live = (Line(endpoint(hosts, name), bool, bool) for name in ("ann", "bob"))
     uploads = [line.ask(Put(REF, new_id())).upload for line in (dead, live)]
     status_of_put(dead.ask(SignPart(REF, uploads[0], 0)).url, WHOLE)
