@@ -36,6 +36,20 @@ tests:
             exp_annotations:
               summary: No coordinator answers, so nothing new starts. Check its output, disk and store.
 
+  - name: a bucket that stays down
+    interval: 1m
+    input_series:
+      - series: moorage_bucket_up
+        values: 1 0 1 1 0x5
+    alert_rule_test:
+      - {eval_time: 3m, alertname: MoorageBucketDown, exp_alerts: []}
+      - eval_time: 7m
+        alertname: MoorageBucketDown
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: The bucket does not answer, so jobs with large payloads wait. See `moorage status`.
+
   - name: an update is no crash loop
     interval: 1m
     input_series:

@@ -16,6 +16,13 @@ groups:
         annotations:
           summary: No coordinator answers, so nothing new starts. Check its output, disk and store.
 
+      - alert: MoorageBucketDown
+        expr: moorage_bucket_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The bucket does not answer, so jobs with large payloads wait. See `moorage status`.
+
       - alert: MoorageCoordinatorRestarting
         # A rolling update of a pair takes up to two.
         expr: changes(moorage_epoch[30m]) > 3

@@ -269,6 +269,14 @@ def _unwrapped(jobs: _Jobs) -> list[Any]:
     return [job.blocking if isinstance(job, Job) else job for job in several(jobs)]
 
 
+class JobArray(list[Job[Any]]):
+    """See `moorage.JobArray`."""
+
+    def __init__(self, id: str, jobs: Iterable[blocking_job.Job[Any]]) -> None:
+        super().__init__(map(Job, jobs))
+        self.id = id
+
+
 class Client:
     """See `moorage.Client`, which `blocking` is."""
 
@@ -283,6 +291,15 @@ class Client:
 
     async def run(self, command: Sequence[str | os.PathLike[str]]) -> Job[int]:
         return Job(await _in_thread(self.blocking.run, command))
+
+    async def run_array(
+        self, command: Sequence[str | os.PathLike[str]], indices: str | Iterable[int]
+    ) -> JobArray:
+        array = await _in_thread(self.blocking.run_array, command, indices)
+        return JobArray(array.id, array)
+
+    async def array(self, array_id: str) -> JobArray:
+        return JobArray(array_id, await _in_thread(self.blocking.array, array_id))
 
     async def map(
         self, fn: Callable[..., T], *iterables: Iterable[Any], **how: Any
@@ -344,8 +361,11 @@ class Client:
         named = _unwrapped(jobs)
         return await _in_thread(self.blocking.erase, named, tenant=tenant, user=user, wait=wait)
 
-    async def workers(self) -> list[WorkerInfo]:
-        return await _in_thread(self.blocking.workers)
+    async def workers(self, *, absent: bool = False) -> list[WorkerInfo]:
+        return await _in_thread(self.blocking.workers, absent=absent)
+
+    async def retire(self, which: str) -> list[WorkerInfo]:
+        return await _in_thread(self.blocking.retire, which)
 
     async def pools(self) -> list[PoolInfo]:
         return await _in_thread(self.blocking.pools)

@@ -18,6 +18,9 @@ async def use(dir):
         assert await (await client.job(job.id)).result() == 32
         assert [value async for value in client.map(abs, [-1, -2])] == [1, 2]
         assert [text async for text in (await client.run(["echo", "hi"])).follow()] == ["hi\n"]
+        array = await client.run_array(["sh", "-c", "echo $MOORAGE_ARRAY_INDEX"], "3-4")
+        assert [await each.result() for each in array] == [0, 0]
+        assert [await each.logs() for each in await client.array(array.id)] == ["3\n", "4\n"]
         slow = await client.submit(time.sleep, 600)
         with pytest.raises(TimeoutError):
             await slow.result(0.01)

@@ -195,7 +195,7 @@ def rerun(
 
 def get(
     job: flags.JobId,
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Default: this one.")] = Path(),
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where the files go.")] = Path(),
     force: Annotated[bool, Option("--force", help="Replace files that differ.")] = False,
     cluster: ClusterFlags = UNSET,
     json: Json = False,

@@ -73,7 +73,7 @@ def scan(
     ] = None,
     define: Annotated[list[str] | None, Option("--define", "-D", metavar="NAME[=VALUE]")] = None,
     undefine: Annotated[
-        list[str] | None, Option("--undefine", "-U", metavar="NAME", help="Removes a macro.")
+        list[str] | None, Option("--undefine", "-U", metavar="NAME", help="Remove a macro.")
     ] = None,
     include: Annotated[
         list[Path] | None,
