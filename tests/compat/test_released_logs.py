@@ -26,6 +26,18 @@ def test_a_released_log_verifies_and_can_be_built_on(path, tmp_path):
     assert verify(tmp_path / "log.sqlite").ok
 
 
+def test_needs_that_are_read_otherwise_today_count_as_they_were_stored(old, tmp_path):
+    program = """
+import moorage, sys
+with moorage.local(sys.argv[1], simulate="t4") as client:
+    turn = client.options(needs="gpu_model=A100|H100").generate(sys.argv[1], "hi")
+    assert isinstance(turn.exception(), moorage.Unsatisfiable)
+"""
+    done = old.python("-c", program, tmp_path, text=True)
+    assert done.returncode == 0, done.stderr
+    assert verify(tmp_path).problem is None
+
+
 def test_keys_and_erasures_of_a_released_log_still_count(tmp_path):
     stored = (RELEASED / "format-2.sqlite.gz").read_bytes()
     (tmp_path / "log.sqlite").write_bytes(gzip.decompress(stored))

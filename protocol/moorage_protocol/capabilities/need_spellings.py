@@ -26,6 +26,7 @@ OTHER_NAMES = {
     }.items()
     for other in others.split()
 }
+NO_ORDER = "cards have no order. List them, as in a100|h100, or give cc>=8.0."
 _ABOUT_GPUS = {"gpu", "gpus", "gres", "gpu_model", "gpu_models", "gpu_share", "memory"}
 
 
@@ -66,6 +67,8 @@ def _cards(need: str, value: object) -> Iterator[Given]:
     card, count = split_count(value)
     if need != "gpu_model" and not count and not all(map(is_card, choices(card))):
         raise InvalidValue(f"{need}: {value!r} is no number of GPUs and no card, such as h100:2")
+    if re.search(r"(?i)\s(or|and)\s+(newer|later|better|higher|above|up)\s*$|\+$", card):
+        raise InvalidValue(f"{need}: {value!r}: {NO_ORDER}")
     if ":" in card and count:
         raise InvalidValue(f"{need}: give one count for all the cards, as in a100|h100:2")
     yield from (("gpu_model", each) for each in choices(card))
@@ -75,6 +78,10 @@ def _cards(need: str, value: object) -> Iterator[Given]:
 
 def _gpus(need: str, value: object) -> Iterator[Given]:
     if (count := _number(value)) is not None:
+        if need == "gpu" and is_card(str(value)):
+            raise InvalidValue(
+                f"gpu: {value!r} may be a card or a number. Give gpu_model={value} or gpus={value}."
+            )
         is_gang = need == "gpus" and count >= 1 and count.is_integer()
         yield from [(need, int(count))] if is_gang else _amount(count, need, value)
     elif need == "gpu" and re.fullmatch(r"(?i)\s*(true|false|yes|no|on|off)\s*", str(value)):
@@ -114,6 +121,23 @@ def _fields(need: str, value: object) -> Iterator[Given]:
             yield need, value
 
 
+def _check_one_count(named: Sequence[Given]) -> None:
+    """Slurm and `--simulate` would add the counts up."""
+    values = [
+        each
+        for need, value in named
+        if need in ("gpu", "gpus", "gres", "gpu_model")
+        for each in (value if isinstance(value, list | tuple | set) else [value])
+    ]
+    cards = [split_count(str(each).removeprefix("gpu:")) for each in values]
+    cards = [(card, count) for card, count in cards if any(map(is_card, choices(card)))]
+    if len({card.lower() for card, _ in cards}) > 1 and any(count for _, count in cards):
+        raise InvalidValue(
+            "several cards with counts may mean all of them, or a choice. For a choice, give one "
+            "count, as in a100|h100:2. Add mixed_models to let a gang have both."
+        )
+
+
 def respelled(given: Sequence[Given]) -> Iterator[Given]:
     """A need may come twice. Several models become one choice."""
     named = [(OTHER_NAMES.get(need, need), value) for need, value in given]
@@ -122,6 +146,7 @@ def respelled(given: Sequence[Given]) -> Iterator[Given]:
             "num_cpus: Ray would give that job no GPU, and Moorage a whole one. "
             "Add num_gpus=0 or num_gpus=1."
         )
+    _check_one_count(named)
     models: dict[str, object] = {}
     for need, value in (pair for each in named for pair in _fields(*each)):
         if need != "gpu_model":

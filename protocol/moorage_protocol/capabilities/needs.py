@@ -3,10 +3,11 @@
 import contextlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import msgspec
 
+from moorage_protocol.capabilities.card_names import choices, is_card
 from moorage_protocol.capabilities.engine_features import (
     GroupedOperationRequirement,
     StateResidencyMechanism,
@@ -15,7 +16,13 @@ from moorage_protocol.capabilities.engine_features import (
 from moorage_protocol.capabilities.engine_offers import EngineNeed
 from moorage_protocol.capabilities.kernel_program import Program
 from moorage_protocol.capabilities.kernel_requirements import RequiredCapabilities
-from moorage_protocol.capabilities.need_spellings import OTHER_NAMES, Given, bare_word, respelled
+from moorage_protocol.capabilities.need_spellings import (
+    NO_ORDER,
+    OTHER_NAMES,
+    Given,
+    bare_word,
+    respelled,
+)
 from moorage_protocol.capabilities.operators import OPERATOR_NAMES
 from moorage_protocol.capabilities.weight_formats import lowering_name
 from moorage_protocol.capabilities.worker_report import ISOLATION_LEVELS
@@ -31,6 +38,8 @@ from moorage_protocol.format.values import (
 )
 from moorage_protocol.limits import GANG
 from moorage_protocol.record import Count, Pairs, Record
+
+N = TypeVar("N", bound="Needs")
 
 
 def _gang_size(value: Any, need: str) -> int:
@@ -199,22 +208,25 @@ def _read(given: Sequence[Given], known: Sequence[str]) -> dict[str, object]:
     return values
 
 
+def _checked(needs: N) -> N:
+    if (needs.same_host or needs.processes or needs.mixed_models) and not needs.gpus:
+        raise InvalidValue(
+            "same_host, processes and mixed_models describe a gang: give gpus as well"
+        )
+    if needs.gpu_share and (needs.memory or needs.gpus or needs.gpu is False):
+        raise InvalidValue("a part of a GPU cannot be combined with memory, gpus or no GPU")
+    if needs.processes not in (0, 1, needs.gpus):
+        raise InvalidValue(f"processes: give 1, or one for each of the {needs.gpus} GPUs")
+    return needs
+
+
 class _Lenient(msgspec.StructMeta):
     """Reads what a person passes to `Needs(...)`. Decoding skips this and stays strict."""
 
     def __call__(cls, *positional: object, **given: object) -> Any:
         if positional:
             raise InvalidValue('needs are keywords, as in Needs(bf16=True); or Needs.parse("bf16")')
-        needs = super().__call__(**_read([*given.items()], cls.__struct_fields__))
-        if (needs.same_host or needs.processes or needs.mixed_models) and not needs.gpus:
-            raise InvalidValue(
-                "same_host, processes and mixed_models describe a gang: give gpus as well"
-            )
-        if needs.gpu_share and (needs.memory or needs.gpus or needs.gpu is False):
-            raise InvalidValue("a part of a GPU cannot be combined with memory, gpus or no GPU")
-        if needs.processes not in (0, 1, needs.gpus):
-            raise InvalidValue(f"processes: give 1, or one for each of the {needs.gpus} GPUs")
-        return needs
+        return _checked(super().__call__(**_read([*given.items()], cls.__struct_fields__)))
 
 
 class Needs(Record, frozen=True, metaclass=_Lenient):
@@ -296,6 +308,8 @@ class Needs(Record, frozen=True, metaclass=_Lenient):
                 raise unknown("need", word.strip(), cls.__struct_fields__)
             if need == "python" and sign != "=":
                 value = sign + value
+            elif sign == ">=" and any(map(is_card, choices(value))) and need.startswith("gpu"):
+                raise InvalidValue(f"{item!r}: {NO_ORDER}")
             elif sign not in ("", "=", ">="):
                 raise InvalidValue(f"{item!r}: write it as {need}=VALUE")
             if need in _VALUES and not value.strip():
@@ -316,8 +330,15 @@ class Needs(Record, frozen=True, metaclass=_Lenient):
         return {need: value for need, value in values if value != getattr(_NONE, need)}
 
     def replace(self, **changes: object) -> Self:
-        kept = self.given() | ({"gpu_models": None} if "gpu_model" in changes else {})
-        return type(self)(**(kept | changes))
+        # The others are not read again: a log's decisions rest on them as they were stored.
+        values: dict[str, object] = {}
+        fields = self.__struct_fields__
+        for need in (OTHER_NAMES.get(name, name) for name in changes):
+            for each in ("gpu_model", "gpu_models") if need.startswith("gpu_model") else (need,):
+                if each in fields:
+                    values[each] = getattr(_NONE, each)
+        values |= _read([*changes.items()], fields)
+        return _checked(msgspec.structs.replace(self, **values))
 
     def static(self) -> Self:
         """Without the amounts that a job reserves. Jobs with equal static needs form a class."""

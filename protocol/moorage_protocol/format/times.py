@@ -26,7 +26,8 @@ _DATES = (
     r"(?P<year>\d{4})(?P<month>\d\d)(?P<day>\d\d)",
     rf"{_DAY}[ -](?P<month>[a-z]+)\.?[ -](?P<year>\d{{4}})",
     rf"(?P<month>[a-z]+)\.? {_DAY},? (?P<year>\d{{4}})",
-    r"(?P<year>\d{4})(?:[-/](?P<month>\d\d?))?$",
+    r"(?P<year>\d{4})[-/](?P<month>\d\d?)$",
+    r"(?P<year>19[7-9]\d|20\d\d)(?P<month>)$",
     r"(?P<month>[a-z]+)\.? (?P<year>\d{4})$",
 )
 _CLOCK = (
@@ -48,6 +49,8 @@ def _clock(text: str) -> time_of_day:
         raise ValueError(text)
     hour, minute, second, half, is_utc, offset = found.groups()
     if half and not 1 <= int(hour) <= 12:
+        raise ValueError(text)
+    if offset and not (minute and -12 <= int(offset[:3]) <= 14):  # As in 18-15 or 9:00-17:00.
         raise ValueError(text)
     hours = int(hour) % 12 + 12 * (half == "pm") if half else int(hour)
     zone = "Z" if is_utc else offset or ""

@@ -496,6 +496,7 @@ class JobContents(View, frozen=True, tag=True):
     files: tuple[tuple[bytes, int], ...] = ()
     """The paths and sizes of the first."""
     file_count: int = 0
+    """Without `files`, they are too many to list, and at least so many."""
     gone: str = ""
     """What became of them all."""
     problem: str = ""

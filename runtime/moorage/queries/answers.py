@@ -25,6 +25,7 @@ from moorage.store.ledger import Ledger
 from moorage.store.records import Records
 from moorage.store.tables.finished_records import FinishedJob
 from moorage_protocol import limits
+from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.errors import InvalidValue, PayloadError
 from moorage_protocol.format.dates import show_time
 from moorage_protocol.format.text import normal
@@ -173,7 +174,7 @@ def _stored_error(records: Records, entry: FinishedJob) -> str:
 
 def _explain(records: Records, question: m.GetExplanation, scope: str) -> Explanation:
     if question.needs is not None:
-        return explain_needs(records.cluster, question.needs.replace())
+        return explain_needs(records.cluster, Needs(**question.needs.given()))
     found = find(records, question.job or "", scope)
     if isinstance(found, Job):
         return explain_job(records.cluster, found, None, None)

@@ -12,10 +12,12 @@ from moorage_protocol.limits import KIB
 from moorage_protocol.model.process_spec import decode_launch
 from moorage_protocol.model.views import ITEMS, JobContents
 from moorage_protocol.payloads import file_bundle
-from moorage_protocol.payloads.payload_store import first_part
+from moorage_protocol.payloads.payload_store import first_part, part_sizes
 
 _TAIL = 64 * KIB
 _FILES = 200
+_LISTINGS = 512 * KIB
+"""Longer lists of files would hold the coordinator up at each refresh."""
 
 
 def _with_command(records: Records, job: Job, found: JobContents) -> JobContents:
@@ -30,14 +32,18 @@ def _with_command(records: Records, job: Job, found: JobContents) -> JobContents
 
 def _with_output(records: Records, job: Job, found: JobContents) -> JobContents:
     chunks = records.output.tail(job.work.id, _TAIL)
-    if not any(chunk.stream != ITEMS for chunk in chunks):
-        return found
+    if all(chunk.stream == ITEMS for chunk in chunks):  # What it printed may be further back.
+        chunks = [replace(chunk, data=b"") for chunk in chunks[:1] if chunk.offset]
     return replace(found, output=tuple(chunks))
 
 
 def _with_files(records: Records, job: Job, found: JobContents) -> JobContents:
-    refs = filter(None, (ending.outputs for ending in endings_with_files(job)))
-    files = file_bundle.newest_sizes(records.payload_refs.files.start(ref) for ref in refs)
+    starts, size = [], 0
+    for ref in filter(None, (ending.outputs for ending in endings_with_files(job))):
+        starts.append(records.payload_refs.files.start(ref))
+        if (size := size + (sizes := part_sizes(starts[-1]))[0] + KIB) > _LISTINGS:
+            return replace(found, file_count=max(len(sizes) - 1, 1))
+    files = file_bundle.newest_sizes(starts)
     shown = tuple((file.path, size) for file, size in files[:_FILES])
     return replace(found, files=shown, file_count=len(files))
 

@@ -12,11 +12,13 @@ import trio
 import moorage
 from moorage.audit import verify
 from moorage.coordinator.bucket.calls import BucketCalls
+from moorage.coordinator.bucket.counting import Counting, count_in
 from moorage.coordinator.bucket.joining import join
 from moorage.coordinator.bucket.reading import ServedHistory
 from moorage.coordinator.bucket.waiting import Waiting
-from moorage.store.bucket.catalog import Catalog
+from moorage.store.bucket.catalog import Catalog, Choice, choice_of
 from moorage.store.bucket.s3 import Bucket
+from moorage.store.sqlite.database import SCHEMA
 from moorage_protocol.errors import DirectoryError
 from moorage_protocol.host.daemon_config import CoordinatorConfig
 from moorage_protocol.host.state_dir import Home
@@ -173,6 +175,22 @@ def test_an_older_copy_of_the_log_is_refused_and_deletes_nothing(host, place, tm
         place.s3.client.delete_object(Bucket=place.bucket, Key=key)
     with moorage.local(twin, workers=0) as client:
         assert client.status().bucket
+
+
+def test_a_count_reaches_the_bucket_only_after_its_commit(place):
+    bucket, choice = Bucket(place.url), Choice("id", place.url, True)
+    with (
+        contextlib.closing(sqlite3.connect(":memory:")) as db,
+        contextlib.closing(BucketCalls()) as calls,
+    ):
+        db.executescript(SCHEMA)
+        counting, committed = Counting(db, bucket, calls, choice), 0
+        for now in range(0, 2000, 100):  # Each cycle has stalled for longer than a lease.
+            counting.after_commit(now, 60)
+            until(lambda: calls.settle() or not calls.running)
+            assert count_in(bucket) <= committed
+            committed = choice_of(db).latest
+    assert count_in(bucket) > 0
 
 
 def test_a_segment_that_is_put_back_stays_until_the_bucket_has_it(place, tmp_path):

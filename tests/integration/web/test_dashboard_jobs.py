@@ -110,6 +110,19 @@ def test_a_failed_command_shows_what_it_ran_printed_and_left(working):
     assert whole.headers["content-disposition"].startswith("attachment")
 
 
+def test_many_files_and_many_items_leave_a_way_to_the_rest(working, tmp_path):
+    def count():
+        print("lab-began", flush=True)
+        yield from [bytes(1000)] * 100
+
+    lab = working.hosts.connect(tenant="lab").options(cwd=tmp_path, needs="cpu,cpus=1")
+    many = lab.options(outputs="out").run(["sh", "-c", "mkdir out; cd out; touch $(seq 6000)"])
+    many.result(), (yielding := lab.submit(count)).result()
+    assert "too many to list" in Page(working.web, "/job", id=many.id).text
+    (link,) = Page(working.web, "/job", id=yielding.id).links("/output")
+    assert working.web.fetch(link, key=working.web.token).text == "lab-began\n"
+
+
 def test_a_running_job_shows_its_output_and_its_use_of_the_gpu(working):
     def text(path, **query):
         return Page(working.web, path, **query).text

@@ -110,7 +110,8 @@ def simulate(
         str | None, _flag("reserve-after", "TIME", "The wait that earns a reservation, or never.")
     ] = None,
     preemption: Annotated[
-        str | None, _flag("preemption", "HOW", "suspend (the default), stop or none, for preemptible jobs.")
+        str | None,
+        _flag("preemption", "HOW", "suspend (the default), stop or none, for preemptible jobs."),
     ] = None,
     weight: Annotated[list[str] | None, _flag("weight", "TENANT=N", "A tenant's weight.")] = None,
     speed: Annotated[

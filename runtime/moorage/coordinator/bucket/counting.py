@@ -59,14 +59,17 @@ class Counting:
     ) -> None:
         self._db, self._bucket, self._calls, self._choice = db, bucket, calls, choice
         self._known, self._due, self._steps = choice.latest, 0.0, 0
+        self._has_advanced = False
 
     @property
     def is_latest(self) -> bool:
         """The bucket has shown that no later copy of the log has used it."""
         return self._steps > 0
 
-    def step(self, now: float, lease_seconds: float) -> None:
-        """Within a cycle. A count is written a step after its commit, for a replica's sake."""
+    def after_commit(self, now: float, lease_seconds: float) -> None:
+        """A count is written only a while after its commit, which a replica then has too."""
+        if self._has_advanced:
+            self._due, self._has_advanced = now + lease_seconds / 2, False
         if now < self._due:
             return
         self._due = now + lease_seconds / 2
@@ -83,6 +86,7 @@ class Counting:
         latest = next_count(self._choice.latest)
         self._choice = self._choice._replace(latest=latest, written=written)
         choose(self._db, self._choice)
+        self._has_advanced = True
 
     def _seen(self, found: int) -> None:
         check_not_older(self._bucket, self._known, found)

@@ -62,6 +62,7 @@ class BucketService:
     def begin_serving(self, ledger: Ledger, signer: HeadSigner) -> None:
         """Once the coordinator has logged its settings."""
         self.history.wait, self._signer = None, signer
+        self._lease_seconds = ledger.cluster.state.lease_ms / 1000
         ledger.bucket = str(self._bucket.url), ""
         self._hash_resumed_output(ledger.output)
         self._sweep = BucketSweep(ledger, self.files, self._calls, self._heard, time.monotonic())
@@ -84,13 +85,13 @@ class BucketService:
             coordinator.answer_again()
         self._watch.step(now)
         coordinator.ledger.bucket = str(self._bucket.url), self._watch.problem
-        self._counting.step(now, coordinator.ledger.cluster.state.lease_ms / 1000)
         if now >= self._sweep_at and self._counting.is_latest:
             self._sweep_at, state = now + _SWEEP_SECONDS, coordinator.ledger.cluster.state
             self._sweep.step(now, oldest_object(state, coordinator.clock.earliest_ms))
 
     def after_commit(self, now: float) -> None:
         self._upkeep.after_commit(now, self._signer.signed)
+        self._counting.after_commit(now, self._lease_seconds)
         if now >= self._tidy_at:
             self._tidy_at = now + _TIDY_SECONDS
             self.history.drop_unused()

@@ -33,7 +33,7 @@ class Submitters:
     def define(self, needs: Needs) -> str:
         check_size("the list of needs", needs, limits.NEEDS)
         if (digest := digest_of(needs)) not in self._state.needs:
-            if needs.replace().static() != needs:
+            if Needs(**needs.given()).static() != needs:
                 raise InvalidValue(f"{needs!r} is not in its canonical form")
             self._record(NeedsDefined(digest, needs))
         return digest

@@ -35,7 +35,7 @@ def report_of(known: PoolState) -> Report:
 def _declared(needs: Needs, offers: Report) -> Needs:
     """The others, such as software, are known only once a worker has reported."""
     is_known = not offers.device.gpu or offers.device.compute_capability != (0, 0)
-    kept = Needs(**{need: getattr(needs, need) for need in _DECLARED + _OF_CARD * is_known})
+    kept = replace(Needs(), **{n: getattr(needs, n) for n in _DECLARED + _OF_CARD * is_known})
     return kept.replace(gpu=True) if needs.cuda else kept
 
 

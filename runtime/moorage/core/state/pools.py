@@ -1,6 +1,7 @@
 """What the log says of pools and their nodes."""
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from moorage_protocol.capabilities.matching import lacking, match
 from moorage_protocol.capabilities.needs import Needs
@@ -14,9 +15,8 @@ _LEAST_PERCENT = 90
 def shortfall(pool: Pool, report: Report) -> str:
     """What a worker has less of than its pool has declared."""
     offers, device = pool.offers, pool.offers.device
-    needs = Needs(
-        gpu=device.gpu or None, compute_capability=device.compute_capability, labels=offers.labels
-    )
+    needs = Needs(gpu=device.gpu or None, compute_capability=device.compute_capability)
+    needs = replace(needs, labels=offers.labels)
     memory, host_memory = (n * _LEAST_PERCENT // 100 for n in (device.memory, offers.host_memory))
     return "; ".join(
         map(str, match(needs, report) + lacking(memory, offers.cpus, host_memory, report))

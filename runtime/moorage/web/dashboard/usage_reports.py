@@ -54,6 +54,8 @@ class UsageReports:
 
     async def _renew(self, report: Report, query: UsageQuery, time: int) -> None:
         async with self._one_at_a_time:
+            if not any(report is each for each in self._reports.values()):
+                return  # Later ones have taken its place.
             began, asked = now(), m.GetUsage(new_id(), msgspec.msgpack.encode(query))
             try:
                 while not (answer := (await self._cluster.ask(asked)).usage):  # noqa: ASYNC110

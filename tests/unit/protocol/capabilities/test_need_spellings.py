@@ -43,6 +43,12 @@ def test_needs_as_users_of_slurm_and_ray_write_them(text):
     assert Needs.parse(text).given() == MEANT[text]
 
 
+@pytest.mark.parametrize("model", ["A100|H100", "A100-80G", "h100:2", "TITAN X (Pascal)", "a:b:2"])
+def test_a_change_leaves_the_other_needs_as_they_were_stored(model):
+    stored = {"gpu_model": model, "labels": (("cafe\u0301", ""),)}
+    assert msgspec.convert(stored, Needs).replace(f16="yes").given() == stored | {"f16": True}
+
+
 def test_keywords_are_read_alike():
     assert Needs(num_gpus=0.5, num_cpus=1.5) == Needs.parse("gpu=0.5,cpus=2")
     assert Needs(gpu_model=["H100", "A100"]).given() == EITHER
@@ -60,6 +66,14 @@ def test_keywords_are_read_alike():
         ("mem=4000", "Give a unit"),
         ("gres=mps:50", "is not like gpu:2"),
         ("gpus=a100:2|h100:4", "one count for all"),
+        ("h100:2,a100:2", "all of them, or a choice"),
+        ("1xh100,1xa100", "all of them, or a choice"),
+        ("gres=gpu:a100:2,gpu:v100:2", "all of them, or a choice"),
+        ("gpu=4090", "Give gpu_model=4090 or gpus=4090"),
+        ("gres=gpu:4090", "may be a card or a number"),
+        ("gpu_model>=A100", "cards have no order"),
+        ("gpu_model=a100 or newer", "cards have no order"),
+        ("a100+", "unknown need"),
         ("fp8", "unknown need"),
     ],
 )

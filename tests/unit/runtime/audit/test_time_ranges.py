@@ -24,6 +24,7 @@ from tests.unit.runtime.audit.logs import START
         ("Jan 5, 2026 12:30 AM", "2026-01-05T00:30:00.000Z"),
         ("5th January 2026 at 9pm", "2026-01-05T21:00:00.000Z"),
         ("2026-W05-6", "2026-01-31T00:00:00.000Z"),
+        ("2026", "2026-01-01T00:00:00.000Z"),
         ("1 week ago", "2023-11-07T22:13:20.000Z"),
         ("an hour ago", "2023-11-14T21:13:20.000Z"),
         ("3 months ago", "2023-08-14T22:13:20.000Z"),
@@ -41,7 +42,19 @@ def test_times_as_people_write_them(text, meant):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "90", "01/02/2026", "2026-02-30", "2 fortnights", "-2h", "01:30:00"]
+    "text",
+    [
+        "",
+        "90",
+        "3600",
+        "1800",
+        "today 09:00-17:00",
+        "01/02/2026",
+        "2026-02-30",
+        "2 fortnights",
+        "-2h",
+        "01:30:00",
+    ],
 )
 def test_what_is_not_plainly_a_time_is_refused(text):
     with pytest.raises(InvalidValue, match=r"--since: .* is not a time"):
@@ -49,13 +62,20 @@ def test_what_is_not_plainly_a_time_is_refused(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["2026-01-31+01:00", "2026-01-31 18.15", "2026-01-31T18:15.5", "1801011512345"]
+    "text",
+    [
+        "2026-01-31+01:00",
+        "2026-01-31 18.15",
+        "2026-01-31 10-11",
+        "2026-01-31T18:15.5",
+        "1801011512345",
+    ],
 )
 def test_what_python_would_misread_is_refused_in_flags_and_in_traces(text):
     with pytest.raises(InvalidValue, match="is not a time"):
         parse_time(text, "--since")
-    with pytest.raises(InvalidValue, match="is not plainly a time"):
-        Sheet("", ()).moment(text, "arrival")
+    with pytest.raises(InvalidValue, match="is not a time|is too large"):
+        Sheet("", (), ["arrival"]).time({"arrival": text}, "arrival")
 
 
 @pytest.mark.parametrize(

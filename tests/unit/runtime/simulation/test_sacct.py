@@ -106,6 +106,7 @@ def test_parts_of_a_gpu(write):
     slice = "cpu=2,gres/gpu:a100_3g.20gb=1,gres/gpu=1"
     (task,) = one_job(write, ReqTRES=slice, AllocTRES=slice).tasks
     assert (task.work.memory, task.needs.gpu_models) == (20 * 10**9, ())
+    assert "as many whole GPUs: 1 job" in one_job(write, AllocTRES="gres/gpu:1g.10gb=2").notes[-1]
     found = one_job(write, AllocTRES="cpu=2,gres/shard=3")
     assert found.tasks[0].needs.gpu
     assert "so given a whole one: 1 job" in found.notes[-1]
@@ -132,6 +133,7 @@ def test_a_site_that_does_not_account_for_gpus_is_told(write):
         (EXPORT[:-60], "line 11: it has 7 cells"),
         (EXPORT.replace("2026-03-02T09:00:00", "Ystday 09:00"), "line 2: Submit: 'Ystday"),
         (EXPORT.replace("2026-03-02T09:00:00", "46083.375"), "line 2: .* a spreadsheet's number"),
+        (EXPORT.replace("|00:20:00|", "|0.013888889|"), "line 5: .* a spreadsheet's part of a day"),
         (EXPORT.replace("gpu=16,", "gpu=x,"), "line 2: gres/gpu: 'x'"),
         (f"{HEADER}\n{'|'.join(ROWS[6])}", "no job that ran, only 1 row that never started"),
         (as_json(True)[:-9], "not as sacct --json has it"),

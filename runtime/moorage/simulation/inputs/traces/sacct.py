@@ -85,6 +85,8 @@ class _Export:
         resources, is_shared = self._resources(allocated, requested)
         if is_shared:
             self.recording.assumed["Had a shard or an MPS part of a GPU, so given a whole one"] += 1
+        if resources.gpus > 1 and resources.memory:
+            self.recording.assumed["Had several MIG parts, so given as many whole GPUs"] += 1
         if eligible and job.submitted and job.submitted < eligible <= job.started:
             job = job._replace(submitted=eligible)
         self.recording.add(job._replace(resources=resources), id)
@@ -111,6 +113,14 @@ def _elapsed(sheet: Sheet, cells: dict[str, str]) -> int | None:
     """It is right across a change of the clocks and a suspension, which End less Start is not."""
     for name in ("ElapsedRaw", "Elapsed"):
         if (cell := present(cells.get(column(name)))) and cell != "INVALID" and cell[-1] != "+":
+            if (
+                re.fullmatch(r"\d*[.,]\d+(e-?\d+)?", cell, re.IGNORECASE)
+                and sheet.micros(cell, name) % SECOND
+            ):
+                raise InvalidValue(
+                    f"{name}: {cell!r} looks like a spreadsheet's part of a day. "
+                    "Save it as a time, as in 01:30:00."
+                )
             return sheet.micros(cell, name)
     return None
 
