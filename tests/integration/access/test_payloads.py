@@ -149,7 +149,7 @@ def test_a_timeout_holds_while_a_finished_job_cannot_be_fetched(hosts, ann):
             patient = thread.submit(value.result)
             until(value._reading.locked)
             for attempt in waits:
-                with pytest.raises(TimeoutError, match="no coordinator"):
+                with pytest.raises(TimeoutError, match="its result does not arrive"):
                     attempt()
         finally:
             hosts.active.send_signal(signal.SIGCONT)
