@@ -72,6 +72,13 @@ def _compiles(header: str) -> bool:
     return _attempt(source, [f"-arch=compute_{reference_architecture()}"], []).ok
 
 
+@functools.cache
+def _all_errors() -> tuple[str, ...]:
+    """The option that lifts the limit on errors, as each further 100 would cost a compile."""
+    option = "-Xcudafe=--error_limit=1000000"  # It is not documented.
+    return (option,) if binding.run("", "empty.cu", {}, [option], []).ok else ()
+
+
 def translate(source: Source, target: str, names: list[str], *options: str) -> Translation:
     """Compiles for `sm_XX` or `compute_XX`: the source as it is, or else its device code."""
     flags = [*options, "-Xptxas=-v"]
@@ -83,6 +90,7 @@ def translate(source: Source, target: str, names: list[str], *options: str) -> T
         raise _explain(source, target, whole.output, [], [])
     version = "#define CUDART_VERSION {}{:02}0\n".format(*binding.version())
     causes: list[str] = []
+    flags += _all_errors()
     while True:
         stand_ins = version + code.stand_ins()
         output, linking, _ = _in_any_mode(code.source(), target, flags, names, stand_ins)
@@ -96,6 +104,7 @@ def translate(source: Source, target: str, names: list[str], *options: str) -> T
             raise _explain(source, target, output, causes, code.headers_left_out)
     if linking and names:
         _check_definitions(source, output, causes)
+    code.check_directives()
     given = (_directive(option).split()[1:2] for option in source.options)
     code.check_macros({*dict(source.defines), *(name for found in given for name in found)})
     return Translation(output, linking, tuple(code.failed_kernels))

@@ -28,6 +28,7 @@ class Dependencies:
                 if name == "define" and parts:
                     self.macros.setdefault(parts[0], Macro()).add(parts[1:])
         in_code = {token.text for text in self.texts.values() for token in text.tokens}
+        self._mark_pragmas()
         for name in sorted(in_code & self.macros.keys()):
             macro = self.macros[name]
             inner = (self.macros[w] for w in self.expanded(macro.words) if w in self.macros)
@@ -36,7 +37,7 @@ class Dependencies:
                 macro.names |= declaring.names
         found = [d for f, text in self.texts.items() for d in outline(f, text.tokens, self.macros)]
         # What is included in the middle of a declaration is a part of that one.
-        inside = (self._included(d.file, d.start, d.end) for d in found if d.kind != "unsplit")
+        inside = (self.included(d.file, d.start, d.end) for d in found if d.kind != "unsplit")
         fragments = {file for files in inside for file in files}
         classes = {name for d in found if d.members for name in d.names}
         self.declarations = [
@@ -58,6 +59,20 @@ class Dependencies:
             if scope.text == "std"
         }
         self._words = functools.cache(self._words_in)
+
+    def _mark_pragmas(self) -> None:
+        users: dict[str, list[str]] = defaultdict(list)
+        for name, macro in self.macros.items():
+            for word in macro.outside:
+                users[word].append(name)
+        unknown = {name: len(macro.outside) for name, macro in self.macros.items()}
+        queue = [word for word in ("_Pragma", "__pragma") if word not in self.macros]
+        for word in queue:
+            for name in users[word]:
+                unknown[name] -= 1
+                if not unknown[name]:
+                    self.macros[name].is_pragma = True
+                    queue.append(name)
 
     def expanded(self, words: Iterable[str]) -> set[str]:
         """With the words of the macros among them."""
@@ -103,7 +118,23 @@ class Dependencies:
                     queue += self._words(*span) - seen
         return reached, seen
 
-    def _included(self, file: str, start: int, end: int) -> set[str]:
+    def with_users(
+        self, used: Iterable[Declaration], among: Iterable[Declaration], without: Collection[Span]
+    ) -> set[Declaration]:
+        """`used`, and those `among` the others that lead to a type or constant of them."""
+        users: dict[str, list[Declaration]] = defaultdict(list)
+        for d in among:
+            for word in {word for span in remaining(d, without) for word in self._words(*span)}:
+                users[word].append(d)
+        found, queue = set(), list(used)
+        for d in queue:
+            if d not in found:
+                found.add(d)
+                if d.kind == "other" and not d.specializes:
+                    queue += [user for name in d.names for user in users.pop(name, ())]
+        return found
+
+    def included(self, file: str, start: int, end: int) -> set[str]:
         found: set[str] = set()
         own = self.texts[file].includes
         first, last = (bisect.bisect_left(own, at, key=lambda i: i.start) for at in (start, end))
@@ -121,7 +152,7 @@ class Dependencies:
 
     def _words_in(self, file: str, start: int, end: int) -> frozenset[str]:
         texts = self.tokens_in(file, start, end)
-        texts += [t.text for f in self._included(file, start, end) for t in self.texts[f].tokens]
+        texts += [t.text for f in self.included(file, start, end) for t in self.texts[f].tokens]
         pairs = zip(["", *texts], texts, strict=False)
         free = (text for before, text in pairs if before not in (".", "->") or text in self.macros)
         return frozenset(words_of(free))
@@ -130,6 +161,8 @@ class Dependencies:
 def remaining(declaration: Declaration, without: Collection[Span]) -> Iterator[Span]:
     """Its text, less the functions and bodies that are in `without`."""
     file, at = declaration.file, declaration.start
+    if (file, at, declaration.end) in without:
+        return
     for part in (*declaration.members, declaration):
         for start in (part.start, part.body):
             if (file, start, part.end) in without:

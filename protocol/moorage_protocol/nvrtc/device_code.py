@@ -1,20 +1,25 @@
 """A source without the host's code and headers, which NVRTC cannot compile.
 
-Nothing that is left out may change what the kernel does. So a declaration goes only if no name
-leads to it from the kernel, or if it is the host's and does not compile. A function loses its body
-first: a call of it then fails, instead of finding another overload.
+Nothing that is left out may change what the kernel does, and C++ has many ways to use a declaration
+without naming it. So every declaration stays until it fails to compile, except other kernels and
+the host's variables, which only a name can lead to. One that fails goes only if it is the host's,
+or if the kernel cannot depend on it. A function loses its body first: a call of it then fails,
+instead of finding another overload.
 """
 
+import bisect
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from moorage_protocol.nvrtc import conditions, host_headers, stub_headers
+from moorage_protocol.nvrtc import conditions, host_headers, stub_headers, unnamed_uses
 from moorage_protocol.nvrtc.dependencies import Span, dependencies_of, remaining
 from moorage_protocol.nvrtc.errors import CompileError
 from moorage_protocol.nvrtc.outline import Declaration
+from moorage_protocol.nvrtc.pragmas import Pragmas
 from moorage_protocol.nvrtc.ptx import SourceLine
 from moorage_protocol.nvrtc.source import Source
 from moorage_protocol.nvrtc.tokens import blank
@@ -51,35 +56,72 @@ class DeviceCode:
             and (host_headers.is_standard(header) or not compiles(header))
         ]
         self._absent = set(self.headers_left_out)
+        self._by_file: dict[str, list[Declaration]] = defaultdict(list)
+        for declaration in code.declarations:
+            self._by_file[declaration.file].append(declaration)
+        self._namespaces = {"std", *(n for d in code.declarations for n in d.scope.split("::"))}
         self._follow_names()
+        self._drop_bodies(filter(self._launches, self._outside(self._needed)))
+        self._drop_bodies(self._outside(self._reached))
 
     def _follow_names(self) -> None:
+        """Sets three sets of declarations, each a part of the next.
+
+        The kernel may depend on the needed ones. The reached ones are also those that other device
+        code leads to, and keep their bodies while these compile. The kept ones are compiled.
+        """
         code = self._code
         roots = [*self._kernels, *(d for d in code.declarations if d.kind == "unsplit")]
         on_device = [d for d in code.declarations if code.is_on_device(d) and not code.is_kernel(d)]
-        self._needed, self._needed_words = code.reach(roots, self._words, self._without)
-        if any(code.macros[word].pastes for word in self._needed_words & code.macros.keys()):
+        needed, words = code.reach(roots, self._words, self._without)
+        if any(code.macros[word].pastes for word in words & code.macros.keys()):
             roots += on_device  # A name that is pasted together may be that of any of them.
-            self._needed, self._needed_words = code.reach(roots, self._words, self._without)
-        # Operators and pointers lead to code without naming it, so that stays while it compiles.
+            needed, words = code.reach(roots, self._words, self._without)
+        roots += unnamed_uses.specializations(code, needed, words)
+        self._needed, self._needed_words = code.reach(roots, self._words, self._without)
         unnamed = [d for d in code.declarations if not d.names or d.kind == "macro"]
         roots += on_device + unnamed
-        self._kept, self._kept_words = code.reach(roots, self._words, self._without)
+        self._overloads = unnamed_uses.overloads(
+            code, self._needed, words, code.reach(roots, self._words, self._without)[1]
+        )
+        roots += self._overloads
+        self._reached, self._reached_words = code.reach(roots, self._words, self._without)
+        self._kept = {d for d in code.declarations if d in self._reached or not self._needs_name(d)}
+
+    def _outside(self, chosen: Collection[Declaration]) -> list[Declaration]:
+        """The other declarations, and their members."""
+        others = (outer for outer in self._code.declarations if outer not in chosen)
+        return [d for outer in others for d in (outer, *outer.members)]
+
+    def _needs_name(self, d: Declaration) -> bool:
+        """Whether it has no effect unless something names it, or its class."""
+        is_definition = d.kind == "function" and (bool(d.owner) or d.names == {"main"})
+        is_for_host = (d.kind == "variable" or is_definition) and self._code.is_for_host(d)
+        return self._code.is_kernel(d) or (is_for_host and not d.specializes)
+
+    def _launches(self, d: Declaration) -> bool:
+        """Whether it is a host's function with a launch, which NVRTC takes for a device's."""
+        body = "".join(self._code.tokens_in(d.file, d.body, d.end))
+        return "<<<" in body and self._code.is_for_host(d)
+
+    def _drop_bodies(self, declarations: Iterable[Declaration]) -> None:
+        for d in declarations:
+            # The compiler may run such a body, or take the function's type from it.
+            if d.body < d.end and not d.specifiers & {"auto", "constexpr", "consteval"}:
+                self._without.add((d.file, d.body, d.end))
+        self._follow_names()
 
     def source(self) -> Source:
         """Everything that stays is in its old line."""
-        by_file: dict[str, list[Declaration]] = defaultdict(list)
-        for declaration in self._code.declarations:
-            by_file[declaration.file].append(declaration)
-        files = {f: self._text(f, text, by_file[f]) for f, text in self._source.files.items()}
+        files = {f: self._text(f, text, self._by_file[f]) for f, text in self._source.files.items()}
         text = files.pop(self._source.file)
         return replace(self._source, text=text, headers=tuple(files.items()))
 
     def stand_ins(self) -> str:
         """What nvcc and the headers that are left out would have declared."""
-        own = {name for d in self._kept if d.kind != "macro" for name in d.names}
+        own = {name for d in self._reached if d.kind != "macro" for name in d.names}
         own -= self._code.in_std  # As in `using std::forward;`.
-        words = self._kept_words | self._code.tested
+        words = self._reached_words | self._code.tested
         return stub_headers.stand_ins(words, own | self._code.macros.keys(), self.headers_left_out)
 
     def _text(self, file: str, text: str, declarations: list[Declaration]) -> str:
@@ -120,17 +162,13 @@ class DeviceCode:
     def _at(self, place: SourceLine) -> list[tuple[Declaration, Declaration]]:
         """The declarations in that line, each after the outermost one that it is in."""
         starts = self._code.texts[place.file].line_starts[place.line - 1 : place.line + 1]
-        beyond = len(self._source.files[place.file]) + 1
-        start, end = [*starts, beyond, beyond][:2]
+        start, end = [*starts, sys.maxsize, sys.maxsize][:2]
         return [
             (outer, d)
-            for outer in self._code.declarations
-            if outer.file == place.file
-            and outer.start < end
-            and start < outer.end
-            and outer in self._kept
-            for d in (outer, *outer.members)
-            if d.start < end and start < d.end and not self._is_gone(d)
+            for outer in _overlapping(self._by_file[place.file], start, end)
+            if outer in self._kept
+            for d in (outer, *_overlapping(outer.members, start, end))
+            if not self._is_gone(d)
         ]
 
     def is_needed(self, place: SourceLine) -> bool:
@@ -142,10 +180,16 @@ class DeviceCode:
         """Leaves out what can be spared of the code in these lines. False if that is nothing."""
         before = len(self._without)
         suspects: dict[Declaration, Declaration] = {}
-        for found in map(self._at, errors):
+        for found in map(self._at, dict.fromkeys(errors)):
+            found = [(outer, d) for outer, d in found if not self._is_sound_directive(d)]
             hosts = [(outer, d) for outer, d in found if self._code.is_for_host(d)]
-            suspects |= {d: outer for outer, d in hosts or found}
-        for d, outer in suspects.items():
+            code = [(outer, d) for outer, d in found if d.kind != "pragma"]
+            suspects |= {d: outer for outer, d in hosts or code or found}
+        # These go first, as the other errors may only follow from theirs.
+        if unreached := [d for d, outer in suspects.items() if outer not in self._reached]:
+            failing = self._code.with_users(unreached, self._kept - self._reached, self._without)
+            self._without |= {(d.file, d.start, d.end) for d in failing}
+        for d, outer in () if len(self._without) > before else suspects.items():
             is_listed = not self._source.name and d in self._kernels and d.kind == "function"
             if outer in self._needed and not self._code.is_for_host(d) and not is_listed:
                 continue
@@ -154,12 +198,52 @@ class DeviceCode:
             has_body = d.body < d.end and not self._has_lost_body(d)
             if outer in self._needed and "virtual" in d.specifiers and not has_body:
                 continue  # It has a part in the layout of its class.
-            is_operator = "operator" in self._code.expanded(d.specifiers)
-            if is_operator and d is outer and not has_body and not self._code.is_for_host(d):
-                continue  # No name shows who uses it, and a conversion could take its place.
+            is_unnamed = d in self._overloads or "operator" in self._code.expanded(d.specifiers)
+            if is_unnamed and d is outer and not has_body and not self._code.is_for_host(d):
+                continue  # No name shows who uses it, and another function could take its place.
             self._without.add((d.file, d.body if has_body else d.start, d.end))
         self._follow_names()
         return len(self._without) > before
+
+    def _is_sound_directive(self, d: Declaration) -> bool:
+        """Whether it is a using-directive that cannot be the cause of an error in its line."""
+        texts = [] if d.names else self._code.tokens_in(d.file, d.start, d.end)
+        return texts[:2] == ["using", "namespace"] and texts[-2] in self._namespaces
+
+    def _left_out(self) -> Iterator[Span]:
+        for d in self._code.declarations:
+            at = d.start
+            for _, start, end in remaining(d, self._without) if d in self._kept else ():
+                yield d.file, at, start
+                at = end
+            yield d.file, at, d.end
+
+    def check_directives(self) -> None:
+        """Raises if code that is left out has a pragma or a #define that acts beyond it."""
+        code, pragmas = self._code, Pragmas(self._code)
+        places: list[tuple[str, int | None]] = []
+        included: set[str] = set()
+        for span in self._left_out():
+            places.append((span[0], pragmas.outlasting(*span)))
+            included |= code.included(*span)
+        for file in sorted(included):
+            places.append((file, pragmas.outlasting(file, 0, sys.maxsize)))
+            macros = (d for d in code.texts[file].directives if d.name in ("define", "undef"))
+            places += [(file, d.start) for d in macros if self._decides(file, d.parts[:1])]
+        for file, at in places:
+            if at is not None:
+                line = code.texts[file].line_at(at)
+                raise CompileError(
+                    f"{file}({line}): error: this pragma or macro may change the kernel, but it is "
+                    "inside code that is left out.\nMove it out of that function or class.",
+                    line if file == self._source.file else 0,
+                )
+
+    def _decides(self, file: str, macros: Iterable[str]) -> bool:
+        """Whether the kernel may depend on one of the macros that `file` sets."""
+        own = {macro for group in self._code.texts[file].groups[:1] for macro in group.tested}
+        tested = (macro for macro in macros if macro in self._code.tested and macro not in own)
+        return any(tested) or not self._needed_words.isdisjoint(macros)
 
     def check_macros(self, given: Collection[str]) -> None:
         """Raises if a header that is left out may decide an #if that the kernel depends on."""
@@ -176,3 +260,8 @@ class DeviceCode:
                         f"host.\nSet the macro with -D or -U, or {INCLUDE_HINT}.",
                         line if file == self._source.file else 0,
                     )
+
+
+def _overlapping(ordered: Sequence[Declaration], start: int, end: int) -> Sequence[Declaration]:
+    first = bisect.bisect_right(ordered, start, key=lambda d: d.end)
+    return ordered[first : bisect.bisect_left(ordered, end, key=lambda d: d.start)]

@@ -45,6 +45,11 @@ _LIBRARIES = {
     r"(gtest|gflags|glog|fmt|spdlog|nlohmann)/.*": "GTEST_|GFLAGS_|GLOG_|FMT_|SPDLOG_|NLOHMANN_",
     r"(cblas|lapacke|mkl|fftw3|hdf5|png|jpeglib|zlib|mex)\.h": "CBLAS|LAPACK|MKL|FFTW|H5|PNG|ZLIB",
 }
+# The namespaces of the libraries that a kernel cannot use, and of those that it can.
+HOST_NAMESPACES = frozenset(
+    {"at", "boost", "c10", "cv", "fmt", "nanobind", "nlohmann", "pybind11", "testing", "torch"}
+)
+DEVICE_NAMESPACES = frozenset({"cooperative_groups", "cub", "cuda", "nvcuda", "thrust"})
 # What NVRTC brings along, of the headers in a CUDA toolkit's folder.
 _OF_THE_COMPILER = re.compile(
     r"(cuda|crt|nv|cub|thrust|cooperative_groups)/.*|cuComplex\.h|mma\.h"

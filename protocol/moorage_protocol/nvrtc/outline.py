@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from moorage_protocol.nvrtc.tokens import Macro, Token, words_of
 
-Kind = Literal["function", "variable", "instantiation", "macro", "other", "unsplit"]
+Kind = Literal["function", "variable", "instantiation", "macro", "pragma", "other", "unsplit"]
 
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _CLASSES = {"struct", "class", "union", "enum"}
@@ -57,6 +57,7 @@ class Declaration:
     is_template: bool = False
     parameters: int = 0  # Where a function's are.
     owner: str = ""  # The class or namespace before a function's name.
+    specializes: bool = False  # It is a template's specialization, in full or in part.
 
 
 def outline(file: str, tokens: list[Token], macros: Mapping[str, Macro]) -> list[Declaration]:
@@ -113,6 +114,14 @@ def _without_templates(parts: list[_Part]) -> list[_Part]:
     return parts if depth else kept
 
 
+def _specializes(run: list[_Part], head: list[_Part]) -> bool:
+    if run[0].text != "template":
+        return False
+    after_name = next((p for p in head if p.text in ("(", "{", ":", "=", ";", "final")), run[0])
+    before = [part.text for part in run if part.start < after_name.start]
+    return "operator" not in before[-3:] and ">" in (*before[2:3], *before[-1:])
+
+
 @dataclass
 class _Splitter:
     file: str
@@ -153,7 +162,14 @@ class _Splitter:
         macro = self.macros.get(run[0].text)
         return bool(macro and macro.declares and all(p.text in "(;" for p in run[1:]))
 
+    def _is_pragma(self, run: list[_Part]) -> bool:
+        macro = self.macros.get(run[0].text)
+        is_one = macro.is_pragma if macro else run[0].text == "_Pragma"
+        return is_one and len(run) <= 2
+
     def _ends(self, run: list[_Part], following: str, may_end: bool) -> bool:
+        if self._is_pragma(run):
+            return following != "("
         if len(run) <= 2 and self._is_macro(run):
             return following not in "({;"
         return may_end and self._parameters(_without_templates(run)) is not None
@@ -177,6 +193,8 @@ class _Splitter:
 
     def _declaration(self, run: list[_Part]) -> Declaration:
         start, end = run[0].start, run[-1].end
+        if self._is_pragma(run):
+            return Declaration(self.file, "pragma", start, end, end)
         if self._is_macro(run):
             words = frozenset(words_of(_flat(run)))
             names = words | self.macros[run[0].text].names
@@ -196,7 +214,8 @@ class _Splitter:
                 for member in self.split(head[stop].inside):
                     members += [member] if member.kind == "function" else member.members
         else:
-            kind = "function"
+            is_guide = texts[parameters + 1 :] == ["->", texts[parameters - 1], ";"]
+            kind = "other" if is_guide else "function"
             if texts[-1] == "{":
                 body = next(p.start for p in head[parameters:] if p.text in (":", "{", "try"))
                 stop = next(i for i, part in enumerate(head) if part.start == body)
@@ -212,7 +231,9 @@ class _Splitter:
         names = frozenset(() if "operator" in texts else self._names(head))
         specifiers = frozenset(words_of(texts[:stop]))
         rest = names, specifiers, tuple(members), self.scope, "template" in texts
-        return Declaration(self.file, kind, start, body, end, *rest, opening, owner)
+        return Declaration(
+            self.file, kind, start, body, end, *rest, opening, owner, _specializes(run, head)
+        )
 
     def _names(self, head: list[_Part]) -> Iterator[str]:
         found: list[str] = []

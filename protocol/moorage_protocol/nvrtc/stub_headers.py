@@ -110,6 +110,10 @@ template <class T> constexpr const T& max(const T& a, const T& b) { return a < b
 }"""
 
 
+def is_type_trait(word: str) -> bool:
+    return bool(re.fullmatch(_IN_LIBCUDACXX["type_traits"], word))
+
+
 def stand_ins(words: set[str], declared: Collection[str], left_out: Collection[str]) -> str:
     """What nvcc declares unasked, or the headers `left_out` would, of the `words` of some code."""
     return "\n".join(_stand_ins(words, declared, left_out))

@@ -61,6 +61,8 @@ class Macro:
     declares: bool = False  # It stands for whole declarations, or for the edge of a namespace.
     opens_block: bool = False  # Or closes one.
     pastes: bool = False
+    outside: set[str] = field(default_factory=set)  # Its tokens that are in no parentheses.
+    is_pragma: bool = False  # It stands for nothing else.
 
     def add(self, parts: tuple[str, ...]) -> None:
         self.words |= {*words_of(parts)}
@@ -74,6 +76,8 @@ class Macro:
         is_scope = bool({"namespace", "extern"} & {*parts})
         self.opens_block |= parts.count("{") > parts.count("}") and not is_scope
         self.pastes |= "##" in parts
+        depths = itertools.accumulate((part == "(") - (part == ")") for part in parts)
+        self.outside |= {p for p, inside in zip(parts, depths, strict=True) if not inside} - {")"}
 
 
 @dataclass

@@ -20,6 +20,8 @@ SHAPES = {
     "macros": ("", "#define M@ M%\n"),
     "conditions": ("", "#if f%\n#define f@\n#endif\n"),
     "nested conditions": ("", "#if A@\n{\n#else\n{\n", "", "#endif\n"),
+    "pragmas": ("", '#define P@ _Pragma("pack(1)")\nP@ struct S@ { S% s; };\n'),
+    "specializations": ("struct f0;", "template <> struct t<f0, @> {}; void g@(f0);\n"),
     "braces": ("auto f0 = ", "T{@} + ", "0;"),
     "declarators": ("T ", "f@{1}, ", "z;"),
     "brackets": ("T ", "f@<1> ", ";"),
@@ -43,6 +45,7 @@ def find_device_code(text):
     code.leave_out([SourceLine(source.file, 3)])
     code.source()
     code.stand_ins()
+    code.check_directives()
     code.check_macros(())
 
 

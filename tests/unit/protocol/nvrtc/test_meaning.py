@@ -1,0 +1,167 @@
+"""A kernel computes the same with host code around it, or is refused."""
+
+import re
+
+import pytest
+
+from moorage_protocol.nvrtc import binding
+from moorage_protocol.nvrtc.build import build
+from moorage_protocol.nvrtc.compile import translate
+from moorage_protocol.nvrtc.errors import CompileError
+from moorage_protocol.nvrtc.source import Source
+
+MAIN = "\n#include <iostream>\nint main() { std::cout << 1; }\n"
+RECORD = "\nstruct R { char a; int b; };\n"
+TRAITS = "#include <cuda/std/type_traits>\nstruct Q { short v; };\n"
+MACROS = """#define PRAGMA(x) _Pragma(#x)
+#define BEGIN PRAGMA(pack(push, 1))
+#define END _Pragma("pack(pop)")
+#define PACKED(x) BEGIN x; END
+"""
+
+
+def program(text, expression):
+    return f"{text}\n__global__ void k(int* out) {{ *out = {expression}; }}{MAIN}"
+
+
+def stored(code, **how):
+    """The constant that the kernel stores."""
+    ptx = translate(Source.of(code, "k", **how), "sm_80", ["&k"]).output.ptx
+    (value,) = re.findall(r"mov\.[ub]32\s+%r\d+, (\d+);", ptx)
+    return int(value)
+
+
+def refusal(code):
+    with pytest.raises(CompileError) as raised:
+        stored(code)
+    return str(raised.value)
+
+
+def test_a_librarys_templates_find_specializations_and_overloads():
+    text = f"""{TRAITS}
+    namespace cuda {{ namespace std {{
+    template <> struct common_type<Q, int> {{ using type = double; }};
+    template <> struct is_floating_point<Q> : true_type {{}};
+    }} }}
+    template <class T> struct W {{}};
+    template <class T> struct cuda::std::is_integral<W<T>> : cuda::std::true_type {{}};
+    struct Fixed {{ Fixed(Fixed&&) = delete; }};
+    void swap(Fixed&, Fixed&) {{}}
+    using namespace cuda::std;"""
+    digits = "sizeof(common_type_t<Q, int>) * 1000 + is_arithmetic_v<Q> * 100"
+    digits += " + is_arithmetic_v<W<Q>> * 10 + is_swappable_v<Fixed>"
+    assert stored(program(text, digits)) == 8111
+
+
+@pytest.mark.parametrize(
+    ("text", "expression", "value"),
+    [
+        ('_Pragma("pack(1)")\nstruct H { int a; };' + RECORD, "sizeof(R)", 5),
+        ('_Pragma("pack(1)") struct H { FILE* a; };' + RECORD, "sizeof(R)", 5),
+        (
+            f'_Pragma("pack(push, 1)")\nstruct H {{}};{RECORD}_Pragma("pack(pop)")\nint n;',
+            "sizeof(R)",
+            5,
+        ),
+        (f"{MACROS}BEGIN\nstruct H {{ FILE* a; }};{RECORD}END\nint n;", "sizeof(R)", 5),
+        (f"{MACROS}PACKED(struct H {{ FILE* a; }});{RECORD}", "sizeof(R)", 8),
+        (
+            "void h() {\n#pragma pack(push, 1)\npack(1);\n#pragma pack(pop)\n}" + RECORD,
+            "sizeof(R)",
+            8,
+        ),
+        (
+            "struct B { int a[2]; };\nint* begin(B& b) { return b.a; }\n"
+            "int* end(B& b) { return b.a + 2; }\n"
+            "__device__ int sum() { B b{3, 4}; int s = 0; for (int a : b) s += a; return s; }",
+            "sum()",
+            7,
+        ),
+        (
+            "struct P { int a; template <int> __device__ int get() { return 9; } };\n"
+            "namespace std { template <class> struct tuple_size;\n"
+            "template <size_t, class> struct tuple_element;\n"
+            "template <> struct tuple_size<P> { static constexpr size_t value = 1; };\n"
+            "template <size_t I> struct tuple_element<I, P> { using type = int; }; }\n"
+            "__device__ int first() { auto [a] = P{7}; return a; }",
+            "first()",
+            9,
+        ),
+        (
+            "template <class T> struct S { T v; __device__ S(T) {} };\nS(int) -> S<double>;",
+            "sizeof(S(1))",
+            8,
+        ),
+        (
+            "namespace a { __device__ int f(int) { return 1; } }\n"
+            "__device__ int f(double) { return 2; }\nusing namespace a; using namespace cv;",
+            "f(0)",
+            1,
+        ),
+        (
+            "struct Q {};\nnamespace std { template <> struct hash<Q> { string s; }; }\n"
+            "namespace fmt { template <> struct formatter<Q> : base {}; }\n"
+            "__device__ Q load(at::Half*);",
+            "sizeof(Q)",
+            1,
+        ),
+    ],
+)
+def test_what_acts_without_being_named_stays(text, expression, value):
+    assert stored(program(text, expression)) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "expression", "line"),
+    [
+        (
+            TRAITS + "namespace cuda::std { template <> struct is_integral<Q> : at::Yes {}; }",
+            "cuda::std::is_arithmetic_v<Q>",
+            3,
+        ),
+        (
+            "struct Q {};\nnamespace std { template <> struct is_integral<Q> : true_type {}; }",
+            "std::is_arithmetic<Q>::value",
+            2,
+        ),
+        (TRAITS + "C10_DEVICE void swap(Q&, Q&);", "cuda::std::is_nothrow_swappable_v<Q>", 3),
+        (
+            "struct P { int a; };\nnamespace std { template <> struct tuple_size<P> {}; }",
+            "sizeof(P)",
+            2,
+        ),
+        (
+            "template <class T> struct S { __device__ S(T) {} };\nS(int) -> S<at::Half>;",
+            "sizeof(S(1))",
+            2,
+        ),
+        ('void h() {\n_Pragma("pack(1)") }' + RECORD, "sizeof(R)", 2),
+        ("struct H { void h() {\n#pragma pack(1)\n} };" + RECORD, "sizeof(R)", 2),
+        (f"{MACROS}void h() {{ BEGIN }}{RECORD}", "sizeof(R)", 5),
+    ],
+)
+def test_what_may_act_and_cannot_stay_is_refused(text, expression, line):
+    assert f"kernel.cu({line}): error" in refusal(program(text, expression))
+
+
+def test_a_macro_is_not_lost_with_the_function_that_includes_it():
+    text = 'void h() {\n#include "a.inc"\n}\n#ifndef N\n#define N 1\n#endif'
+    with pytest.raises(CompileError, match=r"a.inc\(1\).*left out"):
+        stored(program(text, "N"), headers={"a.inc": "#define N 2"})
+
+
+def test_more_host_code_takes_no_more_compiles(monkeypatch):
+    piece = """struct S{1} {{ S{0} s; void run() {{ k<<<1, 1>>>(0); }} }};
+    void f{0}(FILE*) {{}}
+    void g{0}(R) {{ k<<<1, 1>>>(0); }}
+    """
+    runs, run = [], binding.run
+    monkeypatch.setattr(binding, "run", lambda *given: runs.append(1) or run(*given))
+
+    def compiles(count):
+        runs.clear()
+        host = "".join(piece.format(n, n + 1) for n in range(count))
+        assert not build(Source.of(program(RECORD, "sizeof(R)") + host, "k"), 80).needs_linking
+        return len(runs)
+
+    assert compiles(3) >= compiles(250)
