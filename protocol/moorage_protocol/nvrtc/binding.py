@@ -71,6 +71,11 @@ def include_folders() -> tuple[str, ...]:
     return toolkit.include_folders(_loaded()._name, version())
 
 
+def has_header(name: str) -> bool:
+    """Whether it is among CUDA's headers. False without NVRTC."""
+    return bool(_library()) and any(os.path.isfile(Path(f, name)) for f in include_folders())
+
+
 @functools.cache
 def _load_builtins() -> None:
     # NVRTC opens this by its bare name, and some wheels leave the loader no way to find it.

@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from moorage_protocol.errors import InvalidValue
 from moorage_protocol.format.text_files import decode_text
-from moorage_protocol.nvrtc import host_headers
+from moorage_protocol.nvrtc import binding, host_headers, stub_headers
 from moorage_protocol.nvrtc.tokens import without_comments
 from moorage_protocol.record import Pairs, Record
 
@@ -55,10 +55,8 @@ class Source(Record, frozen=True):
         included = {_text("a header's name", k): _text(k, v) for k, v in (headers or {}).items()}
         if isinstance(code, os.PathLike):
             path = Path(code)
-            file, text = (
-                path.name,
-                _Gatherer(path.parent, folders, included).text(_read(path), path.parent.resolve()),
-            )
+            gatherer = _Gatherer(path.parent, folders, included)
+            file, text = path.name, gatherer.text(_read(path), _Folder("", ""))
         else:
             file, text = "kernel.cu", _text("the kernel's source", code)
             if _PATH.fullmatch(text.strip()):
@@ -139,6 +137,13 @@ def _folders(given: Folders) -> list[Path]:
     return [Path(folder).expanduser() for folder in folders]
 
 
+class _Folder(NamedTuple):
+    """Its paths from the main file's folder, with links followed and as the includes spell it."""
+
+    real: str
+    spelt: str
+
+
 class _Gatherer:
     """Adds to `headers` what a text includes, by its path from `root`.
 
@@ -147,33 +152,57 @@ class _Gatherer:
 
     def __init__(self, root: Path, folders: Sequence[Path], headers: dict[str, str]) -> None:
         self._root, self._headers = root.resolve(), headers
+        self._given = set(headers)
         self._folders = [folder.resolve() for folder in folders]
 
-    def text(self, text: str, folder: Path | None) -> str:
+    def text(self, text: str, folder: _Folder | None) -> str:
         pieces, at = [], 0
         for match in _INCLUDE.finditer(without_comments(text)):
             written = match[1][1:-1].replace("\\", "/")
-            if name := self._find(written, folder, quoted=match[1][0] == '"'):
+            if found := self._find(written, folder if match[1][0] == '"' else None):
+                name, spelt = found
                 # NVRTC knows a header by its spelling alone, so each file must have exactly one.
                 pieces += [text[at : match.start(1)], f'"{name}"']
                 at = match.end(1)
                 if name not in self._headers:
                     self._headers[name] = ""  # Headers may include each other.
-                    path = self._root / name
-                    self._headers[name] = self.text(_read(path), path.parent)
+                    its_folder = _Folder(os.path.dirname(name), os.path.dirname(spelt))
+                    self._headers[name] = self.text(_read(self._root / name), its_folder)
         return "".join([*pieces, text[at:]])
 
-    def _find(self, written: str, folder: Path | None, quoted: bool) -> str | None:
-        near = [folder, self._root] if quoted and folder else []
-        if not near and written in self._headers:
-            return None
-        for base in (*near, *self._folders):
-            name = os.path.relpath(base / written, self._root)
-            if name in self._headers and base in near:
-                return name
-            if os.path.isfile(base / written) and (base in near or not _is_replaced(base, written)):
-                return name
+    def _find(self, written: str, beside: _Folder | None) -> tuple[str, str] | None:
+        """A header's name, and its path as spelt. The order is a C preprocessor's."""
+        spelt = os.path.normpath(os.path.join(beside.spelt if beside else "", written))
+        if beside and spelt in self._given:
+            return spelt, spelt
+        if beside and (name := self._name(self._root / beside.real / written)):
+            return name, spelt
+        from_root = os.path.normpath(written)
+        if from_root in self._given:
+            return from_root, from_root
+        for folder in self._folders:
+            if (name := self._name(folder / written)) and not _is_replaced(folder, written):
+                return name, name
+        # Where a preprocessor finds nothing, Moorage looks in two more places.
+        for path in (spelt, from_root) if beside else ():
+            if name := self._name(self._root / path):
+                return name, path
         return None
+
+    def _name(self, path: Path) -> str | None:
+        if not os.path.isfile(path):
+            return None
+        # A link to a file includes from the link's folder, so only links to folders are followed.
+        name = os.path.relpath(path.parent.resolve() / path.name, self._root)
+        # Under its bare name, a project's "math.h" would be taken for <math.h> too.
+        return f"./{name}" if name not in self._given and _is_the_systems(name) else name
+
+
+def _is_the_systems(header: str) -> bool:
+    """Whether NVRTC has a header of that name, or is given one."""
+    return header in stub_headers.HOST_HEADERS or (
+        host_headers.is_the_compilers(header) and binding.has_header(header)
+    )
 
 
 def _is_replaced(folder: Path, header: str) -> bool:

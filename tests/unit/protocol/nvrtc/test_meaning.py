@@ -165,3 +165,35 @@ def test_more_host_code_takes_no_more_compiles(monkeypatch):
         return len(runs)
 
     assert compiles(3) >= compiles(250)
+
+
+ONE, TWO = "#define N 1\n", "#define N 2\n"
+
+
+@pytest.mark.parametrize(
+    ("includes", "files"),
+    [
+        ("<ops/op.h>", {"lib/ops/op.h": '#include "c.h"', "lib/c.h": TWO, "src/c.h": ONE}),
+        ('"c.h" <c.h>', {"src/c.h": "", "lib/c.h": TWO}),
+        ('"link/op.h"', {"real/ops/op.h": '#include "../c.h"', "real/c.h": TWO, "src/c.h": ONE}),
+        ('"link/../c.h"', {"real/c.h": TWO, "src/c.h": ONE}),
+        ('"link/op.h" "../real/ops/op.h"', {"real/ops/op.h": "#pragma once\nconst int N = 2;"}),
+        ('"float.h"', {"src/float.h": "#pragma once\n#include <float.h>\n#define N FLT_RADIX"}),
+        # No preprocessor finds these.
+        ('"sub/op.h"', {"src/sub/op.h": '#include "c.h"', "src/c.h": TWO}),
+        ('"link/op.h"', {"real/ops/op.h": '#include "../c.h"', "src/c.h": TWO}),
+        ('"c.h" <c.h>', {"src/c.h": TWO}),
+    ],
+)
+def test_the_header_is_the_one_that_a_preprocessor_takes(tmp_path, includes, files):
+    lines = "".join(f"#include {header}\n" for header in includes.split())
+    for name, text in {
+        "src/k.cu": program(lines, "N"),
+        "lib/x": "",
+        "real/ops/x": "",
+        **files,
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "src/link").symlink_to("../real/ops")
+    assert stored(tmp_path / "src/k.cu", include_dirs=tmp_path / "lib") == 2
