@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from moorage_protocol.nvrtc import binding, host_headers, kernel_names, kernel_parameters
+from moorage_protocol.nvrtc import (
+    binding,
+    conditions,
+    host_headers,
+    kernel_names,
+    kernel_parameters,
+)
+from moorage_protocol.nvrtc.dependencies import dependencies_of
 from moorage_protocol.nvrtc.device_code import INCLUDE_HINT, DeviceCode
 from moorage_protocol.nvrtc.errors import CompileError, NoCompiler
 from moorage_protocol.nvrtc.ptx import FOLDER, Module, SourceLine, demangled
@@ -82,7 +89,7 @@ def _all_errors() -> tuple[str, ...]:
 def translate(source: Source, target: str, names: list[str], *options: str) -> Translation:
     """Compiles for `sm_XX` or `compute_XX`: the source as it is, or else its device code."""
     flags = [*options, "-Xptxas=-v"]
-    if (whole := _in_any_mode(source, target, flags, names, "")).output.ok:
+    if (whole := _in_any_mode(source, target, flags, names, _byte_orders(source))).output.ok:
         return whole
     code = DeviceCode(source, _compiles)
     if not code.may_have_kernels and not code.headers_left_out and source.name:
@@ -108,6 +115,12 @@ def translate(source: Source, target: str, names: list[str], *options: str) -> T
     given = (_directive(option).split()[1:2] for option in source.options)
     code.check_macros({*dict(source.defines), *(name for found in given for name in found)})
     return Translation(output, linking, tuple(code.failed_kernels))
+
+
+def _byte_orders(source: Source) -> str:
+    if not any("BYTE_ORDER" in text for text in source.files.values()):
+        return ""
+    return conditions.byte_orders(dependencies_of(tuple(source.files.items()), source.defines))
 
 
 def _in_any_mode(

@@ -4,6 +4,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from moorage_protocol.nvrtc import stub_headers
 from moorage_protocol.nvrtc.dependencies import Dependencies, Span
 from moorage_protocol.nvrtc.ptx import SourceLine
 from moorage_protocol.nvrtc.tokens import Directive, Group
@@ -42,6 +43,14 @@ def undecided(
             if name not in followed:
                 followed.add(name)
                 queue += [(place, d.group) for place, d in definitions[name]]
+
+
+def byte_orders(code: Dependencies) -> str:
+    """Definitions for the #ifs that ask for the system's byte order."""
+    tested = code.expanded(code.tested)
+    if tested.isdisjoint(("BYTE_ORDER", "__BYTE_ORDER", "__BYTE_ORDER__")):
+        return ""
+    return stub_headers.byte_orders(tested - code.named.keys())
 
 
 def _defaults(code: Dependencies, definitions: dict[str, list[tuple[str, Directive]]]) -> set[str]:

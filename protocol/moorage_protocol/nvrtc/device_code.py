@@ -121,8 +121,10 @@ class DeviceCode:
         """What nvcc and the headers that are left out would have declared."""
         own = {name for d in self._reached if d.kind != "macro" for name in d.names}
         own -= self._code.in_std  # As in `using std::forward;`.
-        words = self._reached_words | self._code.tested
-        return stub_headers.stand_ins(words, own | self._code.macros.keys(), self.headers_left_out)
+        words = self._reached_words | self._code.expanded(self._code.tested)
+        declared = own | self._code.macros.keys()
+        stand_ins = stub_headers.stand_ins(words, declared, self.headers_left_out)
+        return f"{stand_ins}\n{conditions.byte_orders(self._code)}"
 
     def _text(self, file: str, text: str, declarations: list[Declaration]) -> str:
         read = self._code.texts[file]
@@ -247,10 +249,11 @@ class DeviceCode:
 
     def check_macros(self, given: Collection[str]) -> None:
         """Raises if a header that is left out may decide an #if that the kernel depends on."""
-        if all(map(host_headers.is_standard, self.headers_left_out)):
-            return
-        needed = (d for d in self._code.declarations if d in self._needed)
-        spans = (span for d in needed for span in remaining(d, self._without))
+        unnamed = (d for d in self._reached if not d.names and not self._code.is_for_host(d))
+        deciding = {*self._needed, *self._overloads, *unnamed}
+        ordered = (d for d in self._code.declarations if d in deciding)
+        spans = [span for d in ordered for span in remaining(d, self._without)]
+        spans += Pragmas(self._code).spans()
         for macro, (file, line) in conditions.undecided(self._code, spans, self._needed_words):
             for header in self.headers_left_out:
                 if macro not in given and host_headers.may_define(header, macro):

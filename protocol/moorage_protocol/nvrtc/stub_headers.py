@@ -45,6 +45,12 @@ _FLOAT_LIMITS = {
     "DBL_MIN": "2.2250738585072014e-308",
     "DBL_MAX": "1.7976931348623157e308",
 }
+# As glibc and GCC spell them. Every host of CUDA is little-endian, as its devices are.
+_BYTE_ORDERS = {
+    spelling.format(order): value
+    for order, value in (("LITTLE", "1234"), ("BIG", "4321"), ("PDP", "3412"))
+    for spelling in ("{}_ENDIAN", "__{}_ENDIAN", "__ORDER_{}_ENDIAN__")
+} | dict.fromkeys(("BYTE_ORDER", "__BYTE_ORDER", "__BYTE_ORDER__"), "1234")
 
 
 def _macros(values: dict[str, str]) -> str:
@@ -110,6 +116,11 @@ template <class T> constexpr const T& max(const T& a, const T& b) { return a < b
 }"""
 
 
+def byte_orders(words: Collection[str]) -> str:
+    """The macros of the byte order among `words`. Undefined, they would all be equal in an #if."""
+    return _macros({name: value for name, value in _BYTE_ORDERS.items() if name in words})
+
+
 def is_type_trait(word: str) -> bool:
     return bool(re.fullmatch(_IN_LIBCUDACXX["type_traits"], word))
 
@@ -124,6 +135,7 @@ def _stand_ins(
 ) -> Iterator[str]:
     free = sorted(words.difference(declared))
     yield "namespace std {}"
+    yield byte_orders(free)
     yield from (
         f"#define {word} 1" for word in free if word in ("__linux__", "__linux", "__unix__")
     )

@@ -197,3 +197,33 @@ def test_the_header_is_the_one_that_a_preprocessor_takes(tmp_path, includes, fil
         (tmp_path / name).write_text(text)
     (tmp_path / "src/link").symlink_to("../real/ops")
     assert stored(tmp_path / "src/k.cu", include_dirs=tmp_path / "lib") == 2
+
+
+def choice(start, condition):
+    return program(f"{start}\n#if {condition}\n{ONE}#else\n{TWO}#endif", "N")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        choice("#include <sys/param.h>", "BYTE_ORDER == BIG_ENDIAN"),
+        choice("#define IS_BIG (__BYTE_ORDER != __LITTLE_ENDIAN || !__BIG_ENDIAN)", "IS_BIG"),
+        choice("", "__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__").removesuffix(MAIN),
+        choice("#define SMALL (INT_MAX < 65536)", "SMALL"),
+        choice("#ifdef PATH_MAX\nvoid host() {}\n#endif", "USE_ONE || N_MAX"),
+    ],
+)
+def test_an_if_takes_the_branch_that_it_takes_under_nvcc(code):
+    assert stored(code) == 2
+
+
+@pytest.mark.parametrize("macro", ["PATH_MAX", "__WORDSIZE", "_POSIX_VERSION", "__cpp_lib_bitops"])
+def test_an_if_on_a_macro_of_the_system_is_refused_unless_it_is_given(macro):
+    code = choice("#include <unistd.h>", f"{macro} < 64")
+    assert f"the macro {macro}, which unistd.h may define" in refusal(code)
+    assert stored(code, defines={macro: 64}) == 2
+
+
+def test_a_macro_of_the_system_cannot_decide_a_pragma_unseen():
+    text = "#if __WORDSIZE == 64\n#pragma pack(1)\n#endif" + RECORD
+    assert "the macro __WORDSIZE" in refusal(program(text, "sizeof(R)"))
