@@ -180,6 +180,14 @@ def no_such_kernel(source: Source, target: str, detail: str = "") -> CompileErro
             f"{source.file} has several kernels named {source.name!r}. "
             f"Add the types of the parameters, as in {overloads[0]!r}."
         )
+    if len(overloads := kernel_names.template_overloads(source)) > 1 and (
+        not detail or "which instance" in detail
+    ):
+        return CompileError(
+            f"{source.name!r} does not select one of the kernels of that name in {source.file}: "
+            f"{', '.join(overloads)}. Give the template's arguments and the types of the "
+            "parameters, as in 'name<float>(float*, int)'."
+        )
     known = ", ".join(plain + templates)
     return CompileError(
         f"{source.file} has no kernel {source.name!r}{f' ({detail})' if detail else ''}. "

@@ -89,6 +89,20 @@ def with_parameters(source: Source, name: str, place: SourceLine) -> str:
     return name
 
 
+def template_overloads(source: Source) -> list[str]:
+    """The templates that have the kernel's name, with their parameters, as in `f<T>(T*)`."""
+    code, wanted = _dependencies(source), re.split("[<(]", source.name)[0].strip().lstrip(":")
+    found: dict[str, None] = {}
+    for d in code.named.get(wanted.rpartition("::")[2], ()):
+        is_named = f"::{d.scope}{wanted.rpartition('::')[2]}".endswith(f"::{wanted}")
+        if is_named and d.is_template and d.parameters and code.is_kernel(d):
+            texts = code.tokens_in(d.file, d.start, d.parameters)
+            if arguments := [p[-1] for p in _listed(texts[texts.index("template") + 1 :])]:
+                types = map(_type_of, _listed(code.tokens_in(d.file, d.parameters, d.end)))
+                found[f"{wanted}<{', '.join(arguments)}>({', '.join(types)})"] = None
+    return list(found)
+
+
 def _dependencies(source: Source) -> Dependencies:
     return dependencies_of(tuple(source.files.items()), source.defines)
 

@@ -232,3 +232,13 @@ def test_include_folders_are_searched_in_order(tmp_path, encoding, newline):
     assert needs(files["src/k.cu"], include_dirs=str(first)) == {"f64": ("g.h", 2)}
     with pytest.raises(InvalidValue, match="third' is not a folder"):
         needs(file, include_dirs=[tmp_path / "third"])
+
+
+@pytest.mark.parametrize("host", ["", MAIN])
+def test_overloaded_templates_are_listed_with_their_parameters(host):
+    text = """template <class T> __global__ void k(T* x) {}
+    template <class T> __global__ void k(T* x, double scale) {}"""
+    error = failure(text + host, "k<float>")
+    assert "k<T>(T*), k<T>(T*, double). Give" in error
+    assert "has no kernel" not in error
+    assert [*needs(text + host, "k<float>(float*, double)")] == ["f64"]
