@@ -61,8 +61,8 @@ class DeviceCode:
             self._by_file[declaration.file].append(declaration)
         self._namespaces = {"std", *(n for d in code.declarations for n in d.scope.split("::"))}
         self._follow_names()
-        self._drop_bodies(filter(self._launches, self._outside(self._needed)))
-        self._drop_bodies(self._outside(self._reached))
+        self._drop_launches()
+        self._drop_bodies()
 
     def _follow_names(self) -> None:
         """Sets three sets of declarations, each a part of the next.
@@ -99,17 +99,23 @@ class DeviceCode:
         is_for_host = (d.kind == "variable" or is_definition) and self._code.is_for_host(d)
         return self._code.is_kernel(d) or (is_for_host and not d.specializes)
 
-    def _launches(self, d: Declaration) -> bool:
-        """Whether it is a host's function with a launch, which NVRTC takes for a device's."""
-        body = "".join(self._code.tokens_in(d.file, d.body, d.end))
-        return "<<<" in body and self._code.is_for_host(d)
+    def _drop_launches(self) -> None:
+        """NVRTC would take the host's launches for the device's, and ask for linking."""
+        for d in self._outside(self._needed):
+            is_constant = (
+                d.kind == "other" and not d.members and d not in self._reached
+            )  # A lambda.
+            start = d.start if is_constant else d.body
+            launches = "<<<" in "".join(self._code.tokens_in(d.file, start, d.end))
+            if launches and (is_constant or self._code.is_for_host(d)):
+                self._without.add((d.file, start, d.end))
+        self._follow_names()
 
-    def _drop_bodies(self, declarations: Iterable[Declaration]) -> None:
-        for d in declarations:
+    def _drop_bodies(self) -> None:
+        for d in self._outside(self._reached):
             # The compiler may run such a body, or take the function's type from it.
             if d.body < d.end and not d.specifiers & {"auto", "constexpr", "consteval"}:
                 self._without.add((d.file, d.body, d.end))
-        self._follow_names()
 
     def source(self) -> Source:
         """Everything that stays is in its old line."""
@@ -187,11 +193,13 @@ class DeviceCode:
             hosts = [(outer, d) for outer, d in found if self._code.is_for_host(d)]
             code = [(outer, d) for outer, d in found if d.kind != "pragma"]
             suspects |= {d: outer for outer, d in hosts or code or found}
-        # These go first, as the other errors may only follow from theirs.
-        if unreached := [d for d, outer in suspects.items() if outer not in self._reached]:
-            failing = self._code.with_users(unreached, self._kept - self._reached, self._without)
-            self._without |= {(d.file, d.start, d.end) for d in failing}
-        for d, outer in () if len(self._without) > before else suspects.items():
+        unreached = {d for d, outer in suspects.items() if outer not in self._reached}
+        failing = self._code.with_users(unreached, self._kept - self._reached, self._without)
+        self._without |= {(d.file, d.start, d.end) for d in failing}
+        has_dropped = len(self._without) > before
+        for d, outer in suspects.items():
+            if d in failing or (has_dropped and outer in self._needed):
+                continue  # An error in needed code may only follow from those in the rest.
             is_listed = not self._source.name and d in self._kernels and d.kind == "function"
             if outer in self._needed and not self._code.is_for_host(d) and not is_listed:
                 continue

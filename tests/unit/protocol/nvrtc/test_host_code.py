@@ -49,6 +49,8 @@ def failure(code, name="k", **how):
         "__global__ void k(int start) {}",
         "#include <type_traits>\nnamespace own { using std::make_unsigned; }\n"
         "__global__ void k(own::make_unsigned<int>::type* x) {}",
+        "__global__ void k() {}\nauto run() { k<<<1, 1>>>(); }\n"
+        "const auto again = [] { k<<<1, 1>>>(); };" + MAIN,
         "#ifndef __linux__\n#error unsupported\n#endif\n__global__ void k() {}",
         "void gemm(int n,\n#ifdef HIP\nint a);\n#else\nAlgo a);\n#endif\n__global__ void k() {}",
         '#ifdef _WIN32\n#include "only_there.h"\n#endif\n__global__ void k() {}' + MAIN,

@@ -102,8 +102,14 @@ def test_a_librarys_templates_find_specializations_and_overloads():
             "struct Q {};\nnamespace std { template <> struct hash<Q> { string s; }; }\n"
             "namespace fmt { template <> struct formatter<Q> : base {}; }\n"
             "__device__ Q load(at::Half*);",
-            "sizeof(Q)",
+            "std::min(sizeof(Q), sizeof(int))",
             1,
+        ),
+        (
+            "namespace own::cuda { template <class T> struct Log;\n"
+            "template <> struct Log<int> { FILE* file; }; }",
+            "3",
+            3,
         ),
     ],
 )
