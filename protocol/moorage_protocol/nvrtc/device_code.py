@@ -18,8 +18,8 @@ from msgspec.structs import replace
 from moorage_protocol.nvrtc import conditions, host_headers, stub_headers, unnamed_uses
 from moorage_protocol.nvrtc.dependencies import Span, dependencies_of, remaining
 from moorage_protocol.nvrtc.errors import CompileError
+from moorage_protocol.nvrtc.lasting_directives import Pragmas, first_lost
 from moorage_protocol.nvrtc.outline import Declaration
-from moorage_protocol.nvrtc.pragmas import Pragmas
 from moorage_protocol.nvrtc.ptx import SourceLine
 from moorage_protocol.nvrtc.source import Source
 from moorage_protocol.nvrtc.tokens import blank
@@ -230,30 +230,12 @@ class DeviceCode:
 
     def check_directives(self) -> None:
         """Raises if code that is left out has a pragma or a #define that acts beyond it."""
-        code, pragmas = self._code, Pragmas(self._code)
-        places: list[tuple[str, int | None]] = []
-        included: set[str] = set()
-        for span in self._left_out():
-            places.append((span[0], pragmas.outlasting(*span)))
-            included |= code.included(*span)
-        for file in sorted(included):
-            places.append((file, pragmas.outlasting(file, 0, sys.maxsize)))
-            macros = (d for d in code.texts[file].directives if d.name in ("define", "undef"))
-            places += [(file, d.start) for d in macros if self._decides(file, d.parts[:1])]
-        for file, at in places:
-            if at is not None:
-                line = code.texts[file].line_at(at)
-                raise CompileError(
-                    f"{file}({line}): error: this pragma or macro may change the kernel, but it is "
-                    "inside code that is left out.\nMove it out of that function or class.",
-                    line if file == self._source.file else 0,
-                )
-
-    def _decides(self, file: str, macros: Iterable[str]) -> bool:
-        """Whether the kernel may depend on one of the macros that `file` sets."""
-        own = {macro for group in self._code.texts[file].groups[:1] for macro in group.tested}
-        tested = (macro for macro in macros if macro in self._code.tested and macro not in own)
-        return any(tested) or not self._needed_words.isdisjoint(macros)
+        if place := first_lost(self._code, self._left_out(), self._needed_words):
+            raise CompileError(
+                f"{place.file}({place.line}): error: this pragma or macro may change the kernel, "
+                "but it is inside code that is left out.\nMove it out of that function or class.",
+                place.line if place.file == self._source.file else 0,
+            )
 
     def check_macros(self, given: Collection[str]) -> None:
         """Raises if a header that is left out may decide an #if that the kernel depends on."""

@@ -1,12 +1,14 @@
-"""Finds the pragmas that act on the code after them, as `pack` does, in code that is left out."""
+"""The directives that act on the code after them: macros, and pragmas such as `pack`."""
 
 import bisect
 import functools
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from moorage_protocol.nvrtc.dependencies import Dependencies, Span
+from moorage_protocol.nvrtc.ptx import SourceLine
 
 _LASTING = re.compile(r'"?\s*(?:pack\s*\(\s*(push|pop)?|(push|pop)_macro\b)')
 # What a pragma does to the state that it is about.
@@ -64,6 +66,27 @@ class Pragmas:
             elif effect == _RESTORES:
                 saved.pop()
         return saved[0] if saved else None
+
+
+def first_lost(
+    code: Dependencies, left_out: Iterable[Span], words: Collection[str]
+) -> SourceLine | None:
+    """One in `left_out`, or in a file included there, that may change code with these `words`."""
+    pragmas = Pragmas(code)
+    places: list[tuple[str, int | None]] = []
+    included: set[str] = set()
+    for span in left_out:
+        places.append((span[0], pragmas.outlasting(*span)))
+        included |= code.included(*span)
+    for file in sorted(included):
+        places.append((file, pragmas.outlasting(file, 0, sys.maxsize)))
+        guard = {macro for group in code.texts[file].groups[:1] for macro in group.tested}
+        for d in code.texts[file].directives:
+            macro = d.parts[0] if d.name in ("define", "undef") and d.parts else ""
+            if macro in words or (macro in code.tested and macro not in guard):
+                places.append((file, d.start))
+    found = (SourceLine(f, code.texts[f].line_at(at)) for f, at in places if at is not None)
+    return next(found, None)
 
 
 def _effect(texts: Sequence[str]) -> str:
