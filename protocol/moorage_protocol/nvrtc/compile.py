@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from moorage_protocol.nvrtc import binding, host_headers, kernel_names, kernel_parameters
+from moorage_protocol.nvrtc import (
+    binding,
+    conditions,
+    host_headers,
+    kernel_names,
+    kernel_parameters,
+)
+from moorage_protocol.nvrtc.dependencies import dependencies_of
 from moorage_protocol.nvrtc.device_code import INCLUDE_HINT, DeviceCode
 from moorage_protocol.nvrtc.errors import CompileError, NoCompiler
 from moorage_protocol.nvrtc.ptx import FOLDER, Module, SourceLine, demangled
@@ -72,10 +79,17 @@ def _compiles(header: str) -> bool:
     return _attempt(source, [f"-arch=compute_{reference_architecture()}"], []).ok
 
 
+@functools.cache
+def _all_errors() -> tuple[str, ...]:
+    """The option that lifts the limit on errors, as each further 100 would cost a compile."""
+    option = "-Xcudafe=--error_limit=1000000"  # It is not documented.
+    return (option,) if binding.run("", "empty.cu", {}, [option], []).ok else ()
+
+
 def translate(source: Source, target: str, names: list[str], *options: str) -> Translation:
     """Compiles for `sm_XX` or `compute_XX`: the source as it is, or else its device code."""
     flags = [*options, "-Xptxas=-v"]
-    if (whole := _in_any_mode(source, target, flags, names, "")).output.ok:
+    if (whole := _in_any_mode(source, target, flags, names, _byte_orders(source))).output.ok:
         return whole
     code = DeviceCode(source, _compiles)
     if not code.may_have_kernels and not code.headers_left_out and source.name:
@@ -83,6 +97,7 @@ def translate(source: Source, target: str, names: list[str], *options: str) -> T
         raise _explain(source, target, whole.output, [], [])
     version = "#define CUDART_VERSION {}{:02}0\n".format(*binding.version())
     causes: list[str] = []
+    flags += _all_errors()
     while True:
         stand_ins = version + code.stand_ins()
         output, linking, _ = _in_any_mode(code.source(), target, flags, names, stand_ins)
@@ -96,9 +111,16 @@ def translate(source: Source, target: str, names: list[str], *options: str) -> T
             raise _explain(source, target, output, causes, code.headers_left_out)
     if linking and names:
         _check_definitions(source, output, causes)
+    code.check_directives()
     given = (_directive(option).split()[1:2] for option in source.options)
     code.check_macros({*dict(source.defines), *(name for found in given for name in found)})
     return Translation(output, linking, tuple(code.failed_kernels))
+
+
+def _byte_orders(source: Source) -> str:
+    if not any("BYTE_ORDER" in text for text in source.files.values()):
+        return ""
+    return conditions.byte_orders(dependencies_of(tuple(source.files.items()), source.defines))
 
 
 def _in_any_mode(
@@ -157,6 +179,14 @@ def no_such_kernel(source: Source, target: str, detail: str = "") -> CompileErro
         return CompileError(
             f"{source.file} has several kernels named {source.name!r}. "
             f"Add the types of the parameters, as in {overloads[0]!r}."
+        )
+    if len(overloads := kernel_names.template_overloads(source)) > 1 and (
+        not detail or "which instance" in detail
+    ):
+        return CompileError(
+            f"{source.name!r} does not select one of the kernels of that name in {source.file}: "
+            f"{', '.join(overloads)}. Give the template's arguments and the types of the "
+            "parameters, as in 'name<float>(float*, int)'."
         )
     known = ", ".join(plain + templates)
     return CompileError(

@@ -49,6 +49,8 @@ def failure(code, name="k", **how):
         "__global__ void k(int start) {}",
         "#include <type_traits>\nnamespace own { using std::make_unsigned; }\n"
         "__global__ void k(own::make_unsigned<int>::type* x) {}",
+        "__global__ void k() {}\nauto run() { k<<<1, 1>>>(); }\n"
+        "const auto again = [] { k<<<1, 1>>>(); };" + MAIN,
         "#ifndef __linux__\n#error unsupported\n#endif\n__global__ void k() {}",
         "void gemm(int n,\n#ifdef HIP\nint a);\n#else\nAlgo a);\n#endif\n__global__ void k() {}",
         '#ifdef _WIN32\n#include "only_there.h"\n#endif\n__global__ void k() {}' + MAIN,
@@ -232,3 +234,13 @@ def test_include_folders_are_searched_in_order(tmp_path, encoding, newline):
     assert needs(files["src/k.cu"], include_dirs=str(first)) == {"f64": ("g.h", 2)}
     with pytest.raises(InvalidValue, match="third' is not a folder"):
         needs(file, include_dirs=[tmp_path / "third"])
+
+
+@pytest.mark.parametrize("host", ["", MAIN])
+def test_overloaded_templates_are_listed_with_their_parameters(host):
+    text = """template <class T> __global__ void k(T* x) {}
+    template <class T> __global__ void k(T* x, double scale) {}"""
+    error = failure(text + host, "k<float>")
+    assert "k<T>(T*), k<T>(T*, double). Give" in error
+    assert "has no kernel" not in error
+    assert [*needs(text + host, "k<float>(float*, double)")] == ["f64"]
