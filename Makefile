@@ -71,7 +71,7 @@ test-faults: install
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/llama --channel conda-forge 'llama.cpp=9222=cpu*'
 
 test-examples: install .venv/installed-examples .venv/llama/bin/llama-server
-	$(BIN)/python -m pytest -m heavy
+	$(BIN)/python -m pytest $(subst -n 3,-n 2,$(SIDE_BY_SIDE)) -m heavy
 
 test-granite: install .venv/installed-examples
 	$(BIN)/python -m pytest -m granite

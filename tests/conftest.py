@@ -3,6 +3,7 @@ import functools
 import importlib.util
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import settings
@@ -40,6 +41,14 @@ def why_no_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--refresh", action="store_true", help="rewrite the scenarios and the pins")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Without cached bytecode, each process would rewrite the assertions of every test anew."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "dont_write_bytecode", False)
+        return (yield)
 
 
 def pytest_runtest_setup(item):

@@ -103,6 +103,10 @@ class Terminal:
                     daemon.terminate()
                 until(lambda pid=daemon.pid: is_gone(pid))
         finally:
+            for path in self.root.rglob("*.pid"):  # A pool's node outlives its coordinator.
+                with contextlib.suppress(psutil.Error, ValueError):
+                    node = psutil.Process(int(path.read_text()))
+                    left += [node] * Path(node.cwd()).is_relative_to(self.root)
             for process in (*left, *self._daemons):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
