@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from moorage.cli.flags import with_flag_groups
+from moorage.cli.sbatch_flags import WithSbatchHints
 from moorage_protocol.errors import Error, InvalidValue
 from moorage_protocol.host.daemon_config import first_error
 from moorage_protocol.limits import RELEASE
@@ -73,9 +74,11 @@ def make_app(only: str = "") -> typer.Typer:
             app.add_typer(groups[group], name=group, help=_GROUPS[group])
         functions = vars(importlib.import_module(f"moorage.cli.commands.{module}"))
         # What follows the program's name in `run` is that program's.
-        settings = {"allow_interspersed_args": False} if path in ("run", "shell") else None
+        submits = path in ("run", "shell")
+        settings = {"allow_interspersed_args": False} if submits else None
+        kind = WithSbatchHints if submits else None
         command = with_flag_groups(functions[_FUNCTIONS.get(path, name)])
-        groups[group].command(name, context_settings=settings)(command)
+        groups[group].command(name, cls=kind, context_settings=settings)(command)
     return app
 
 

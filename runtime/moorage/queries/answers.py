@@ -2,6 +2,7 @@
 
 import heapq
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 
@@ -122,7 +123,10 @@ def find(records: Records, name: str, scope: str, session: bool = False) -> Job 
     if ids:
         text = f"{name!r} could be any of {', '.join(ids[:5])}. Ids differ most at their end."
         raise Unanswerable(m.Problem("invalid", text))
-    raise Unanswerable(m.Problem("unknown", f"there is no job {name!r}"))
+    text = f"there is no job {name!r}"
+    if not re.fullmatch(r"\d\w*", part):
+        text += ". A name finds only an unfinished job; `moorage jobs --name` lists the others."
+    raise Unanswerable(m.Problem("unknown", text))
 
 
 def _info(records: Records, found: Job | FinishedJob) -> JobInfo:

@@ -180,7 +180,10 @@ class Receipt:
                 return f"{path} is {what}"
         if alike:
             raise InvalidReceipt(f"{path} differs from {alike[0][2]}")
-        raise InvalidReceipt(f"{path} is none of job {self.job.job}'s files, nor what it printed")
+        raise InvalidReceipt(
+            f"{path} is none of job {self.job.job}'s files, nor what it printed. "
+            "Its stdout and stderr are checked apart, as in `moorage logs ID >out 2>err`."
+        )
 
     def _check_value(self, value: object) -> str:
         from moorage.receipts import values

@@ -136,6 +136,17 @@ def test_a_python_without_moorage_is_pinned_too(gate, project):
     assert ("# As submitted." in job.logs(), "runpy" in job.logs()) == (True, False)
 
 
+@pytest.mark.parametrize("command", [["train.py"], ["-m", "train"]])
+def test_an_uncaught_error_shows_the_lines_that_ran(gate, project, command):
+    write(project, {"train.py": "import helper\nhelper.fail()  # Unchanged.\n"})
+    write(project, {"helper.py": "def fail():\n    return 1 / 0  # As submitted.\n"})
+    job = gate.held.run([sys.executable, *command])
+    write(project, {"helper.py": "def fail():\n    return 1  # Edited.\n"})
+    gate.open()
+    assert job.exception().returncode == 1
+    assert ("# Unchanged." in job.logs(), "# As submitted." in job.logs()) == (True, True)
+
+
 def test_live_files_run_on_request(client, gate, project):
     def look():
         import model

@@ -265,3 +265,10 @@ def test_a_stream_gives_each_item_once_and_ends_with_the_jobs_error(client):
         next(items)
     with pytest.raises(moorage.Error, match="did not run a generator"):
         [*client.submit(abs, 1).stream()]
+
+
+def test_a_flag_of_sbatch_and_a_finished_jobs_name_get_a_hint(hosts):
+    refused = cli("run", "--mem=1G", "--", "true", dir=hosts.dir)
+    assert (refused.returncode, "use --needs mem=" in refused.stderr) == (2, True)
+    hosts.owner.options(name="over").run(["true"]).result()
+    assert "`moorage jobs --name`" in cli("explain", "over", dir=hosts.dir).stderr

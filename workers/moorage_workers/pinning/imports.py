@@ -122,10 +122,10 @@ class _Open:
     def __call__(self, file: Any, mode: str = "r", *rest: Any, **more: Any) -> Any:
         path = os.fspath(file) if isinstance(file, os.PathLike) else file
         if isinstance(path, str) and path.endswith(".py") and mode in ("r", "rb", "rt"):
-            frame: Any = sys._getframe(1)
-            while frame.f_back and frame.f_globals.get("__name__", "").startswith("pathlib"):
+            frame = sys._getframe().f_back
+            while frame and frame.f_globals.get("__name__", "").startswith("pathlib"):
                 frame = frame.f_back
-            if "exec" in frame.f_code.co_names:
+            if not frame or "exec" in frame.f_code.co_names:  # Tracebacks are printed from C.
                 file = stored_file(path) or file
         return self.__wrapped__(file, mode, *rest, **more)
 

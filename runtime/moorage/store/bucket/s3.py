@@ -37,7 +37,7 @@ class Bucket:
             import boto3
             from botocore.config import Config
         except ImportError:
-            problem = f"{self.url} needs the extra s3: pip install '.[s3]' in Moorage's folder"
+            problem = f"{self.url} needs the extra s3: pip install 'moorage[s3]'"
             raise BucketError(problem, may_pass=False) from None
         url = self.url
         session = boto3.Session(region_name=url.region or None, profile_name=url.profile or None)
