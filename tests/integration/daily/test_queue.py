@@ -150,8 +150,8 @@ def test_show_gives_the_whole_command_and_only_its_submitter_the_variables(hosts
     assert json.loads(shown("bob").stdout)["env"] == ["TOKEN=..."]
     for refused in (shown("eve", tenant="other"), shown("auditor", role="auditor")):
         assert (refused.returncode > 0, refused.stdout) == (True, "")
+    line = hosts.client("eve", tenant="other")._connection
     with pytest.raises(moorage.Error):
-        line = hosts.client("eve", tenant="other")._connection
         line.ask(moorage.client.jobs.terms.update_of(job.id, {"hold": False}, line))
     assert bob.job(job.id).update(hold=False).id == job.id
     assert [fact.by for fact in logged(hosts.dir, e.HoldChanged)] == ["bob"]

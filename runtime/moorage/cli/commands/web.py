@@ -31,9 +31,7 @@ def web(
 ) -> None:
     """Serve the dashboard, an OpenAI-compatible API and Prometheus metrics."""
     if missing := [name for name in _EXTRA if not find_spec(name)]:
-        raise Error(
-            f"`moorage web` needs {', '.join(missing)}. Install the extra: pip install 'moorage[web]'"
-        )
+        raise Error(f"`moorage web` needs {', '.join(missing)}. Run: pip install 'moorage[web]'")
     if log and (cluster.dir or cluster.connect):
         raise InvalidValue("give --log or a state directory, not both")
     if log and model:

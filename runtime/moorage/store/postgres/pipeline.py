@@ -99,7 +99,7 @@ class Pipeline:
             import psycopg
         except ImportError:
             raise LogError(
-                "a log in PostgreSQL needs psycopg. Install the extra: pip install 'moorage[postgres]'"
+                "a log in PostgreSQL needs psycopg. Run: pip install 'moorage[postgres]'"
             ) from None
         try:
             given = psycopg.conninfo.conninfo_to_dict(self._url)

@@ -74,7 +74,7 @@ def test_what_is_not_plainly_a_time_is_refused(text):
 def test_what_python_would_misread_is_refused_in_flags_and_in_traces(text):
     with pytest.raises(InvalidValue, match="is not a time"):
         parse_time(text, "--since")
-    with pytest.raises(InvalidValue, match="is not a time|is too large"):
+    with pytest.raises(InvalidValue, match=r"is not a time|is too large"):
         Sheet("", (), ["arrival"]).time({"arrival": text}, "arrival")
 
 
