@@ -54,7 +54,7 @@ def test_metrics_and_their_states_are_served():
     traffic.first_token.labels("model").observe(1)
     jobs = dict.fromkeys((*JOB_STATES, *FINAL_STATES), 0)
     served = metrics.render(
-        Count(Status("", "", 1, 1, 1, 0, 0, jobs), (), ()), (), traffic
+        Count(Status("", "", 1, 1, 1, 0, 0, jobs, bucket="s3://lab"), (), ()), (), traffic
     ).decode()
     named = re.findall(r'\b(moorage_[a-z_]+)(?:\{state!?=("\w+"))?', TEXT)
     assert named

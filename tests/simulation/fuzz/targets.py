@@ -292,7 +292,7 @@ def needs(data, dir):
     choices = Choices(data)
     try:
         if choices.one_in(3):
-            given = msgspec.convert(choices.value(Needs), Needs).replace()
+            given = Needs(**msgspec.convert(choices.value(Needs), Needs).given())
         elif choices.one_in(3):
             given = Needs.parse(data.decode(errors="replace"))
         else:
@@ -301,9 +301,8 @@ def needs(data, dir):
             given = Needs.parse("".join(words))
     except (InvalidValue, msgspec.ValidationError):
         return
-    assert msgspec.msgpack.decode(encode(given), type=Needs) == given == given.replace(), repr(
-        given
-    )
+    assert msgspec.msgpack.decode(encode(given), type=Needs) == given, repr(given)
+    assert given == Needs(**given.given()), repr(given)
     assert all(map(str, (given, *match(given, _H100), *match_amounts(given, _H100))))
 
 
