@@ -102,7 +102,8 @@ def test_any_text_is_read_or_refused_clearly(pieces):
         needs = Needs.parse("".join(pieces))
     except InvalidValue:
         return
-    assert msgspec.msgpack.decode(msgspec.msgpack.encode(needs), type=Needs).replace() == needs
+    decoded = msgspec.msgpack.decode(msgspec.msgpack.encode(needs), type=Needs)
+    assert Needs(**decoded.given()) == needs
 
 
 def test_every_need_has_a_rule_and_each_miss_is_listed():

@@ -1,5 +1,6 @@
 """The work of finding a file's device code grows no faster than the file."""
 
+import gc
 import itertools
 import sys
 
@@ -57,11 +58,13 @@ def steps(text):
         return trace
 
     find_device_code(text + " ")  # Fills the cache of patterns.
+    gc.disable()  # The finalizers of other tests' garbage would count too.
     sys.settrace(trace)
     try:
         find_device_code(text)
     finally:
         sys.settrace(before)
+        gc.enable()
     return next(counter)
 
 
