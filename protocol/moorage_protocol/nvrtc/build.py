@@ -2,10 +2,13 @@
 
 import re
 
+from msgspec.structs import replace
+
 from moorage_protocol.nvrtc import binding, kernel_names, kernel_parameters, ptx_needs
 from moorage_protocol.nvrtc.cache import KernelCache
 from moorage_protocol.nvrtc.compile import check_architecture, no_such_kernel, translate
 from moorage_protocol.nvrtc.errors import CompileError
+from moorage_protocol.nvrtc.host_variables import set_by_host
 from moorage_protocol.nvrtc.ptx import Module, SourceLine
 from moorage_protocol.nvrtc.results import Binary
 from moorage_protocol.nvrtc.source import Source
@@ -42,6 +45,7 @@ def _compile(source: Source, architecture: int) -> Binary:
     shown = "bf16" in ptx_needs.flags_of(module, entry) or any("bf" in p.type for p in parameters)
     emulated = [] if shown else _emulated_bf16(source, architecture)
     scan = ptx_needs.assess(source, module, entry, parameters, output.log, architecture, emulated)
+    scan = replace(scan, set_by_host=set_by_host(source, module, entry))
     return Binary(output.cubin, entry, scan, linking, compiled=True)
 
 

@@ -146,9 +146,7 @@ class Dependencies:
         return found
 
     def tokens_in(self, file: str, start: int, end: int) -> list[str]:
-        own = self.texts[file].tokens
-        first, last = (bisect.bisect_left(own, at, key=lambda t: t.start) for at in (start, end))
-        return [token.text for token in own[first:last]]
+        return [token.text for token in self.texts[file].tokens_between(start, end)]
 
     def _words_in(self, file: str, start: int, end: int) -> frozenset[str]:
         texts = self.tokens_in(file, start, end)

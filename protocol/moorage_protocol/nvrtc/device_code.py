@@ -245,8 +245,9 @@ class DeviceCode:
         spans = [span for d in ordered for span in remaining(d, self._without)]
         spans += Pragmas(self._code).spans()
         for macro, (file, line) in conditions.undecided(self._code, spans, self._needed_words):
-            for header in self.headers_left_out:
-                if macro not in given and host_headers.may_define(header, macro):
+            is_known = macro in given or stub_headers.has_macro(macro)
+            for header in () if is_known else self.headers_left_out:
+                if host_headers.may_define(header, macro):
                     raise CompileError(
                         f"{file}({line}): error: the kernel depends on the macro {macro}, which "
                         f"{header} may define, and that header was not found or is only for the "

@@ -3,7 +3,9 @@
 Any other header may change what a kernel means, with a macro or an overload, so it must be found.
 """
 
+import functools
 import re
+from pathlib import Path
 
 # Of C, C++, POSIX and Windows.
 _STANDARD = re.compile(
@@ -45,25 +47,12 @@ _LIBRARIES = {
     r"(gtest|gflags|glog|fmt|spdlog|nlohmann)/.*": "GTEST_|GFLAGS_|GLOG_|FMT_|SPDLOG_|NLOHMANN_",
     r"(cblas|lapacke|mkl|fftw3|hdf5|png|jpeglib|zlib|mex)\.h": "CBLAS|LAPACK|MKL|FFTW|H5|PNG|ZLIB",
 }
-# The macros of the system's headers that no stand-in has.
-_SYSTEM_MACROS = re.compile(
-    r"""__(?:WORDSIZE|TIMESIZE|GLIBC\w*|GNU_LIBRARY__|FLOAT_WORD_ORDER|BITS_PER_LONG|USE_\w+|NR_\w+
-    |cpp_lib_\w+|\w+_ENDIAN_BITFIELD) | _(?:GLIBCXX|POSIX2?|XOPEN|SC|PC|LFS|MM)_\w+
-    | (?:PATH|NAME|PIPE|IOV|ARG|LINE|HOST_NAME|SSIZE|RAND|FILENAME|FOPEN|TMP|NGROUPS|MB_LEN)_MAX
-    | (?:WCHAR|WINT|PTRDIFF|SIG_ATOMIC|U?INT(?:PTR|MAX|_FAST\d+|_LEAST\d+))_M(?:AX|IN)
-    | MAX(?:PATHLEN|HOSTNAMELEN|SYMLINKS|NAMLEN) | (?:EXEC_)?PAGESIZE|NBBY|HZ|NOFILE|DEV_BSIZE
-    | (?:LONG|WORD)_BIT|PIPE_BUF|BUFSIZ|EOF|CLOCKS_PER_SEC|EXIT_(?:SUCCESS|FAILURE)|FD_SETSIZE
-    | (?:FLT|L?DBL)_(?:\w*DIG|\w+_EXP|EVAL_METHOD|ROUNDS|TRUE_MIN) | LDBL_\w+ | FP_FAST_FMA[FL]?
-    | FE_(?:TO\w+|UPWARD|DOWNWARD|ALL_EXCEPT|INVALID|INEXACT|DIVBYZERO|(?:OVER|UNDER)FLOW)
-    | E(?:PERM|NOENT|INTR|IO|AGAIN|NOMEM|ACCES|BUSY|EXIST|INVAL|DOM|RANGE|NOSYS|NOTSUP|TIMEDOUT
-    |WOULDBLOCK|OVERFLOW) | SIG(?:INT|TERM|KILL|SEGV|ABRT|FPE|BUS|HUP|PIPE|ALRM|USR\d|RTM\w+)
-    | CLOCK_(?:REALTIME|MONOTONIC|BOOTTIME)\w* | SEEK_(?:SET|CUR|END|DATA|HOLE)
-    | MAP_(?:ANON\w*|SHARED|PRIVATE|FIXED|HUGE\w+|POPULATE|LOCKED) | S_I[FRWX][A-Z]+
-    | O_(?:RDONLY|WRONLY|RDWR|CREAT|TRUNC|APPEND|DIRECT|SYNC|CLOEXEC|NONBLOCK)
-    | (?:PTHREAD|MADV|PROT|RTLD|RLIMIT|IPPROTO|AF|SOCK)_[A-Z0-9_]+ | SYS_[a-z]\w+
-    | ATOMIC_\w+_LOCK_FREE | LINUX_VERSION_\w+|KERNEL_VERSION | PRI[diouxX](?:\d+|PTR|MAX)""",
-    re.X,
-)
+SYSTEM_MACROS = Path(__file__).with_name("system_macros.txt")
+"""Each paragraph is a header and its macros. The first has those that any of them may bring."""
+OF_THE_LIBRARY = re.compile(r"__cpp_lib_|_*GLIBCXX|__glibcxx|_PSTL|_mm\d*_")
+"""Macros that are too many to list, and that each version adds to."""
+# Under nvcc on Linux, these define nothing or are not there.
+_OF_WINDOWS = re.compile(r"(conio|direct|intrin|io|process|[wW]indows|winsock2)\.h")
 # The namespaces of the libraries that a kernel cannot use, and of those that it can.
 HOST_NAMESPACES = frozenset(
     {"at", "boost", "c10", "cv", "fmt", "nanobind", "nlohmann", "pybind11", "testing", "torch"}
@@ -90,8 +79,21 @@ def is_known(header: str, quoted: bool) -> bool:
     return is_standard(header) or any(re.fullmatch(files, header) for files in _LIBRARIES)
 
 
+@functools.cache
+def _system_macros() -> dict[str, frozenset[str]]:
+    sections = map(str.split, SYSTEM_MACROS.read_text().split("\n\n"))
+    return {header: frozenset(macros) for header, *macros in sections}
+
+
 def may_define(header: str, macro: str) -> bool:
-    if is_standard(header):  # They include each other, so any may bring the macros of all.
-        return bool(_SYSTEM_MACROS.fullmatch(macro))
-    own = (macros for files, macros in _LIBRARIES.items() if re.fullmatch(files, header))
-    return any(re.match(macros, macro) for macros in own)
+    if _OF_WINDOWS.fullmatch(header):
+        return False
+    # The libraries' headers include the system's, and those include each other.
+    listed = _system_macros()
+    if OF_THE_LIBRARY.match(macro) or macro in listed["bits/stdc++.h"]:
+        return True
+    if is_standard(header):
+        own = listed.get("x86intrin.h" if header.endswith("intrin.h") else header)
+        return "/" in header if own is None else macro in own
+    starts = (macros for files, macros in _LIBRARIES.items() if re.fullmatch(files, header))
+    return any(re.match(macros, macro) for macros in starts)

@@ -21,6 +21,14 @@ class Parameter(Record, frozen=True):
     const: bool
 
 
+class HostVariable(Record, frozen=True):
+    """One of the device's variables that the kernel uses, and where host code may fill it."""
+
+    name: str
+    file: str
+    line: int
+
+
 class Scan(Record, frozen=True):
     """One kernel, as compiled for `architecture` (90 for sm_90)."""
 
@@ -33,6 +41,7 @@ class Scan(Record, frozen=True):
     required_block: tuple[int, int, int] | None
     architecture: int
     lowest_architecture: int = 0  # 0 if it was not searched for.
+    set_by_host: tuple[HostVariable, ...] = ()  # With any, it cannot be launched.
 
 
 class Binary(Record, frozen=True):

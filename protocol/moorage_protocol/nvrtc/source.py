@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 from moorage_protocol.errors import InvalidValue
 from moorage_protocol.format.text_files import decode_text
 from moorage_protocol.nvrtc import binding, host_headers, stub_headers
+from moorage_protocol.nvrtc.false_branches import without_false_branches
 from moorage_protocol.nvrtc.tokens import without_comments
 from moorage_protocol.record import Pairs, Record
 
@@ -52,13 +53,13 @@ class Source(Record, frozen=True):
     ) -> Self:
         """Checks CUDA C++ text, or reads a path, together with the headers that it includes."""
         folders = _folders(include_dirs)
-        included = {_text("a header's name", k): _text(k, v) for k, v in (headers or {}).items()}
+        included = {_text("a header's name", k): _code(k, v) for k, v in (headers or {}).items()}
         if isinstance(code, os.PathLike):
             path = Path(code)
             gatherer = _Gatherer(path.parent, folders, included)
             file, text = path.name, gatherer.text(_read(path), _Folder("", ""))
         else:
-            file, text = "kernel.cu", _text("the kernel's source", code)
+            file, text = "kernel.cu", _code("the kernel's source", code)
             if _PATH.fullmatch(text.strip()):
                 raise InvalidValue(
                     f"the kernel's source {text!r} is a file's name, not CUDA C++. "
@@ -91,6 +92,10 @@ def _text(what: str, value: object) -> str:
     return text
 
 
+def _code(what: str, value: object) -> str:
+    return without_false_branches(_text(what, value))
+
+
 def _define(name: str, value: object) -> tuple[str, str]:
     if not _MACRO.fullmatch(_text("a define's name", name)):
         raise InvalidValue(f"{name!r} is not a macro's name. Write it as in 'TILE' or 'AT(i, j)'.")
@@ -118,7 +123,7 @@ def _read(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise InvalidValue(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    text = _text(str(path), decode_text(data, errors="replace"))
+    text = _code(str(path), decode_text(data, errors="replace"))
     if (at := without_comments(text).find("\ufffd")) >= 0:
         line = text.count("\n", 0, at) + 1
         raise InvalidValue(f"{path} is not UTF-8 in line {line}. Save it as UTF-8.")

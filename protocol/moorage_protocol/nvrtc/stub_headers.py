@@ -121,6 +121,11 @@ def byte_orders(words: Collection[str]) -> str:
     return _macros({name: value for name, value in _BYTE_ORDERS.items() if name in words})
 
 
+def has_macro(name: str) -> bool:
+    """Whether a stand-in defines it, for code that does not."""
+    return name in _BYTE_ORDERS or any(re.fullmatch(p, name) for p in _HEADERS_BY_WORD.values())
+
+
 def is_type_trait(word: str) -> bool:
     return bool(re.fullmatch(_IN_LIBCUDACXX["type_traits"], word))
 

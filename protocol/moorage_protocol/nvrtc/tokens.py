@@ -91,6 +91,11 @@ class Text:
     def line_at(self, offset: int) -> int:
         return bisect.bisect_right(self.line_starts, offset)
 
+    def tokens_between(self, start: int, end: int) -> list[Token]:
+        own = self.tokens
+        first, last = (bisect.bisect_left(own, at, key=lambda t: t.start) for at in (start, end))
+        return own[first:last]
+
 
 @dataclass
 class _Branch:

@@ -226,3 +226,13 @@ async def test_kernels_under_trio(fleet):
         assert admitted(await kernel.explain(1, 32, 2, X, X, 32)) == ALL
         launch = await kernel.launch(1, 32, 2, (await client.arrays(x=X))["x"], X, 32)
         assert isinstance(await launch.exception(), moorage.Unsatisfiable)
+
+
+def test_a_kernel_is_not_launched_without_what_its_host_code_would_copy(fleet):
+    device = "__constant__ float w[2];\n__global__ void k(float* x) { *x = w[1]; }\n"
+    host = "void prepare(float* from) { cudaMemcpyToSymbol(w, from, 8); }\n"
+    assert fleet.kernel(device + host, "k").scan().required.static_storage_bytes == 8
+    with pytest.raises(moorage.CompileError, match=r"kernel.cu\(3\).* uses w, which this host"):
+        fleet.kernel(device + host, "k").launch(1, 1, X)
+    guarded = f"{device}#ifndef __CUDACC_RTC__\n{host}#endif"
+    assert admitted(fleet.kernel(guarded, "k").explain(1, 1, X)) == ALL

@@ -46,7 +46,9 @@ from moorage_protocol.model.work import Outcome, Ref, Work
 from moorage_protocol.nvrtc import kernel_names
 from moorage_protocol.nvrtc.device_code import DeviceCode
 from moorage_protocol.nvrtc.errors import CompileError
-from moorage_protocol.nvrtc.ptx import SourceLine
+from moorage_protocol.nvrtc.false_branches import without_false_branches
+from moorage_protocol.nvrtc.host_variables import set_by_host
+from moorage_protocol.nvrtc.ptx import Module, SourceLine
 from moorage_protocol.nvrtc.source import Source
 from moorage_protocol.payloads import file_bundle, payload_store
 from moorage_protocol.wire import frames, safe_decode, transfer_messages
@@ -245,6 +247,7 @@ _CUDA = (
     *("struct", "enum", "template", "operator", "namespace", 'extern "C"', "using", "try"),
     *("\n#if CUDNN_A\n", "\n#if 0\n", "\n#else\n", "\n#endif\n", "\n#define M", "__align__"),
     *("\n#include <cudnn.h>\n", '\n#include "kernel.cu"\n'),
+    *("\n#ifdef __CUDACC_RTC__\n", "\n#elif A\n", "cudaMemcpyToSymbol", "sizeof"),
 )
 
 
@@ -253,6 +256,8 @@ def cuda_source(data, dir):
     choices = Choices(data)
     text = " ".join(choices.pick(_CUDA) for _ in range(choices.below(40)))
     source = Source(text, choices.pick(("k", "")))
+    assert without_false_branches(text).count("\n") == text.count("\n")
+    set_by_host(source, Module("", ()), "k")
     kernel_names.templates(source)
     assert all(line <= text.count("\n") + 1 for _, line in kernel_names.unlisted(source, ()))
     code = DeviceCode(source, lambda header: False)

@@ -107,6 +107,13 @@ class Compiler:
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             outcomes = list(threads.map(functools.partial(self._attempt, source), targets))
         scans = [outcome for outcome in outcomes if isinstance(outcome, Scan)]
+        for variable in (variable for scan in scans for variable in scan.set_by_host):
+            raise CompileError(
+                f"{variable.file}({variable.line}): error: the kernel uses {variable.name}, which "
+                "this host code may fill, and host code never runs.\nPass that data as an argument."
+                " If its initial value is right, put the host code under #ifndef __CUDACC_RTC__.",
+                variable.line if variable.file == source.file else 0,
+            )
         if len(scans) < len(outcomes):
             try:
                 scans.insert(0, self.scan(source))

@@ -217,19 +217,72 @@ def choice(start, condition):
         choice("", "__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__").removesuffix(MAIN),
         choice("#define SMALL (INT_MAX < 65536)", "SMALL"),
         choice("#ifdef PATH_MAX\nvoid host() {}\n#endif", "USE_ONE || N_MAX"),
+        choice("#include <sys/time.h>\n#include <windows.h>", "NCCS || BLOCK_SIZE || defined MAX"),
+        choice("#ifndef M_PI\n#define M_PI 3.14\n#endif", "!defined(M_PI)"),
     ],
 )
 def test_an_if_takes_the_branch_that_it_takes_under_nvcc(code):
     assert stored(code) == 2
 
 
-@pytest.mark.parametrize("macro", ["PATH_MAX", "__WORDSIZE", "_POSIX_VERSION", "__cpp_lib_bitops"])
-def test_an_if_on_a_macro_of_the_system_is_refused_unless_it_is_given(macro):
-    code = choice("#include <unistd.h>", f"{macro} < 64")
-    assert f"the macro {macro}, which unistd.h may define" in refusal(code)
+@pytest.mark.parametrize(
+    ("header", "macro"),
+    [
+        *(
+            ("unistd.h", m)
+            for m in ("PATH_MAX", "__WORDSIZE", "_POSIX_VERSION", "__cpp_lib_bitops")
+        ),
+        ("vector", "EBADMSG"),
+        ("termios.h", "NCCS"),
+        ("cublas_v2.h", "BUFSIZ"),
+        ("linux/fs.h", "BLOCK_SIZE"),
+    ],
+)
+def test_an_if_on_a_macro_of_the_system_is_refused_unless_it_is_given(header, macro):
+    code = choice(f"#include <{header}>", f"{macro} < 64")
+    assert f"the macro {macro}, which {header} may define" in refusal(code)
     assert stored(code, defines={macro: 64}) == 2
 
 
 def test_a_macro_of_the_system_cannot_decide_a_pragma_unseen():
     text = "#if __WORDSIZE == 64\n#pragma pack(1)\n#endif" + RECORD
     assert "the macro __WORDSIZE" in refusal(program(text, "sizeof(R)"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "#ifndef __CUDACC_RTC__\nHOME\n#else\nTWO\n#endif",
+        "#if !defined(__CUDACC_RTC__) // it's the host's\n#if A\nHOME\n#endif\n#endif\nTWO",
+        "#ifdef __CUDACC_RTC__\nTWO\n#elif A\nHOME\n#else\nHOME\n#endif",
+        "#if A\n#elif defined __CUDACC_RTC__\nTWO\n#else\nHOME\n#endif",
+        "#if 0\nHOME\n#elif !A\nTWO\n#endif",
+    ],
+)
+def test_what_is_not_for_nvrtc_stays_at_home(tmp_path, text):
+    text = text.replace("HOME", '#include "keys.h"\nauto key = "hunter2";').replace("TWO", TWO)
+    (tmp_path / "keys.h").write_text('auto other = "hunter2";')
+    (path := tmp_path / "k.cu").write_text(program(text, "N * 100 + __LINE__"))
+    assert "hunter2" not in str(Source.of(path, "k"))
+    assert stored(path) == 200 + text.count("\n") + 2
+
+
+@pytest.mark.parametrize(
+    ("variable", "host", "is_filled"),
+    [
+        ("__constant__ int v;", "cudaMemcpyToSymbol(v, &h, sizeof(v));", True),
+        ("static __device__ int v = 1;", "cudaGetSymbolAddress(&p, v);", True),
+        ("namespace a { __constant__ int v; } using a::v;", "upload(a::v);", True),
+        ("struct { int a; } __constant__ s;\n#define v s.a", "cudaMemcpyToSymbol(s, &h, 4);", True),
+        ("__constant__ int v;", 'cuModuleGetGlobal(&p, &n, module, "v");', True),
+        ("__managed__ int v;", "v = 3;", True),
+        ("__device__ int v;", "cudaMemcpyFromSymbol(&h, v, sizeof(v)); f(sizeof(v));", False),
+        ("__constant__ int v = 1;\n__constant__ int w;", "cudaMemcpyToSymbol(w, &h, 4);", False),
+        ("__device__ int u;\nint get() { return u; }\n#define v get()", "", False),
+    ],
+)
+def test_a_variable_that_the_host_would_fill_is_found(variable, host, is_filled):
+    upload = "template <class T> void upload(T& to) { cudaMemcpyToSymbol(to, 0, 4); }"
+    text = program(f"{variable}\n{upload}", "v") + f"struct H {{ void set() {{ {host} }} }};"
+    found = build(Source.of(text, "k"), 80).scan.set_by_host
+    assert [each.line for each in found] == [text.count("\n") + 1] * is_filled
