@@ -126,12 +126,14 @@ def test_an_erasure_drops_the_uploads_that_do_not_go_on(start_hosts, place):
     dead, live = (Line(endpoint(hosts, name), bool, bool) for name in ("ann", "bob"))
     uploads = [line.ask(Put(REF, new_id())).upload for line in (dead, live)]
     status_of_put(dead.ask(SignPart(REF, uploads[0], 0)).url, WHOLE)
+    place.put(f"{place.prefix}/payloads/{REF.digest}-{new_id()}", WHOLE)  # Finished before a crash.
     with ThreadPoolExecutor() as pool:
         erasing = pool.submit(hosts.owner.erase, tenant="ann")
         while not wait([erasing], 0.2).done:
             live.ask(SignPart(REF, uploads[1], 0))
     erasing.result()
     assert [each["UploadId"] for each in place.unfinished()] == [uploads[1].id]
+    assert not place.names()
 
 
 def test_interrupted_uploads_are_cleaned_up(start_hosts, place):

@@ -57,9 +57,8 @@ def _send_keys(bucket: Bucket, home: Home, config: CoordinatorConfig) -> None:
             bucket.write_file(folders.KEYS + name, home.path / name)
 
 
-def fetch_shared(bucket: Bucket, home: Home, choice: Choice) -> None:
+def _fetch_shared(bucket: Bucket, home: Home, choice: Choice) -> None:
     """What a coordinator of a store needs, to take over even while the bucket is down."""
-    _check_mark(bucket, choice)
     for name in shared_dir.KEYS:
         path, key = home.path / name, bucket.read(folders.KEYS + name)
         if key and not (path.exists() and path.read_bytes() == key):
@@ -68,6 +67,11 @@ def fetch_shared(bucket: Bucket, home: Home, choice: Choice) -> None:
         if ".jobs." in name and not (home.history / name).exists():
             folders.download(bucket, folders.HISTORY + name, home.history / name)
     write_whole(home.bucket, choice.id.encode(), os.replace)
+
+
+def copy_for_standby(bucket: Bucket, home: Home, choice: Choice) -> None:
+    _check_mark(bucket, choice)
+    _fetch_shared(bucket, home, choice)
 
 
 def _is_ready(home: Home, config: CoordinatorConfig, choice: Choice) -> bool:
@@ -87,7 +91,7 @@ def _prepare(bucket: Bucket, home: Home, config: CoordinatorConfig, choice: Choi
             "payloads were last. Name that, or copy all of it again."
         )
     if config.store:
-        fetch_shared(bucket, home, choice)
+        _fetch_shared(bucket, home, choice)
         _send_keys(bucket, home, config)
     else:
         write_whole(home.bucket, choice.id.encode(), os.replace)

@@ -61,7 +61,8 @@ class ServedFiles(BucketFiles):
         heard: dict[str, float],
     ) -> None:
         super().__init__(folder, db, bucket)
-        self._fetches, self._uploads = _Fetches(calls), OpenUploads(bucket, calls, heard)
+        self._fetches = _Fetches(calls)
+        self._uploads = OpenUploads(bucket, self.catalog, calls, heard)
         self._recent: dict[str, bytes] = {}
         self.obstacle = ""
         """Why deleted objects are still in the bucket, if that is more than a moment's delay."""
@@ -88,8 +89,9 @@ class ServedFiles(BucketFiles):
         super().delete(digest)
 
     def is_deleting(self, since: float) -> str:
-        is_settled = self._uploads.are_settled(since)
-        if not is_settled or any(entry.used <= 1000 * since for entry in self.catalog.deleted(1)):
+        # An object that is deleted while the bucket is listed would pass for an interrupted one.
+        is_due = any(entry.used <= 1000 * since for entry in self.catalog.deleted(1))
+        if is_due or not self._uploads.are_settled(since):
             return self.obstacle or f"objects are being deleted from {self.bucket.url}"
         return ""
 
@@ -106,7 +108,7 @@ class ServedHistory:
     def __init__(self, folder: Path, bucket: Bucket, calls: BucketCalls) -> None:
         self._folder, self._bucket, self._fetches = folder, bucket, _Fetches(calls)
         self._calls = calls
-        self.wait: Callable[[Callable[[], bool]], bool] | None = None
+        self.wait: Callable[[Callable[[], object]], object] | None = None
         """Until the coordinator serves, this makes a call and waits for it."""
 
     def __truediv__(self, name: str) -> Path:
@@ -136,12 +138,11 @@ class ServedHistory:
                 self._bucket.write_file(name, path)
         return paths
 
-    def _drop(self, paths: list[Path], seconds: float) -> bool:
+    def _drop(self, paths: list[Path], seconds: float) -> None:
         for path in paths:
             if _is_unused(path, seconds):
                 with contextlib.suppress(OSError):
                     path.unlink()
-        return bool(paths)
 
     def drop_unused(self) -> None:
         send = functools.partial(self._sent, _UNUSED_SECONDS)

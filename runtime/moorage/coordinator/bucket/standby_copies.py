@@ -5,7 +5,7 @@ import logging
 import time
 from concurrent.futures import Future
 
-from moorage.coordinator.bucket.joining import fetch_shared
+from moorage.coordinator.bucket.joining import copy_for_standby
 from moorage.coordinator.bucket.waiting import in_background
 from moorage.store.backend import StoreConnection
 from moorage.store.bucket.catalog import choice_of
@@ -49,5 +49,5 @@ class StandbyCopies:
             shared_dir.detach(self._home)
             self._bucket = self._bucket or Bucket(self._url or choice.url)
             self._fetch = in_background(
-                functools.partial(fetch_shared, self._bucket, self._home, choice)
+                functools.partial(copy_for_standby, self._bucket, self._home, choice)
             )

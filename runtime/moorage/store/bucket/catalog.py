@@ -128,8 +128,9 @@ class Catalog:
         self.may_have_deleted = True
 
     def delete_unlisted(self, name: str) -> None:
-        row = name, now_ms(), b""
-        self._db.execute("INSERT OR IGNORE INTO objects VALUES (?, NULL, 0, ?, 0, 0, 0, ?)", row)
+        """It counts as the oldest deletion, so that any erasure waits for it."""
+        row = name, b""
+        self._db.execute("INSERT OR IGNORE INTO objects VALUES (?, NULL, 0, 0, 0, 0, 0, ?)", row)
         self.may_have_deleted = True
 
     def deleted(self, most: int) -> list[Entry]:
