@@ -1,6 +1,6 @@
 # From the repository's root:
-#   docker build -f deploy/container/Dockerfile -t moorage:0.3.0.dev0 .
-#   docker build -f deploy/container/Dockerfile -t moorage:0.3.0.dev0-cuda12 --build-arg EXTRAS=cuda12,text .
+#   docker build -f deploy/container/Dockerfile -t moorage:0.3.0 .
+#   docker build -f deploy/container/Dockerfile -t moorage:0.3.0-cuda12 --build-arg EXTRAS=cuda12,text .
 # CUDA's libraries come as wheels, and the driver from the host, so no CUDA base image is needed.
 ARG BASE=python:3.11-slim-bookworm
 

@@ -1,7 +1,7 @@
 # Gives the workers all of the host's GPUs. It needs the NVIDIA Container Toolkit.
 services:
   worker:
-    image: moorage:0.3.0.dev0-${CUDA:-cuda12}
+    image: moorage:0.3.0-${CUDA:-cuda12}
     pull_policy: build
     build:
       context: ../..

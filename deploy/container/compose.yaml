@@ -2,7 +2,7 @@
 name: moorage
 
 x-image: &image
-  image: moorage:0.3.0.dev0
+  image: moorage:0.3.0
   pull_policy: never
   security_opt: ["no-new-privileges:true"]
   cap_drop: [ALL]

@@ -25,7 +25,7 @@ spec:
   containers:
     - name: worker
       # Name your registry here too: kustomization.yaml does not reach this file.
-      image: moorage:0.3.0.dev0-cuda12
+      image: moorage:0.3.0-cuda12
       args: [worker]
       env:
         # Not an emptyDir: anyone can write to those, so the worker would not trust it.

@@ -2,7 +2,7 @@
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
-RELEASE = "0.3.0.dev0"
+RELEASE = "0.3.0"
 PROTOCOL = 3
 
 INLINE_PAYLOAD = 64 * KIB

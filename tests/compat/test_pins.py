@@ -37,7 +37,7 @@ def test_what_a_release_offered_still_holds(name, current):
     assert not surface.broken(pinned(name), current)
 
 
-def test_the_pin_of_the_latest_release_is_that_of_its_code(old):
+def test_the_pin_of_the_previous_release_is_that_of_its_code(old):
     printed = old.python("-P", surface.__file__, text=True)
     assert printed.stdout.splitlines() == pinned("surface-0.2.0.txt"), printed.stderr
 

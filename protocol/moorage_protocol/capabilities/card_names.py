@@ -28,6 +28,7 @@ def is_card(text: str) -> bool:
 
 def choices(text: str) -> list[str]:
     """The cards in "A100|H100". Their sizes are written as drivers do, so Ray's 80G is 80GB."""
+    text = re.sub(r"(?i)nvidia[ _-]tesla[ _-]", "", text)  # No driver gives a card both words.
     parts = re.split(r"(?i)\|+|\s+or\s+", text.strip(" []()"))
     if len(listed := re.split("[,/]", text)) > 1 and all(map(is_card, listed)):
         parts = listed

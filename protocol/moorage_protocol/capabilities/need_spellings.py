@@ -35,6 +35,14 @@ def _number(value: object) -> float | None:
     return float(text) if re.fullmatch(r"\d{1,10}(\.\d*)?|\.\d+", text, re.ASCII) else None
 
 
+def as_pair(item: str) -> str:
+    """Slurm's accounting writes `gres/gpu:a100=2`, and Ray's resources `accelerator_type:A100`."""
+    item = re.sub(r"(?i)^gres/gpu=", "gpu=", item)
+    item = re.sub(r"(?i)^gres/gpu:([^=]+)=", r"gpu_model=\1:", item)
+    item = re.sub(r"(?i)^gres/(?=gpu:)", "gres=", item)
+    return re.sub(r"(?i)^accelerator_type:", "gpu_model=", item)
+
+
 def bare_word(word: str) -> Given | None:
     """What a word means that is no need's name, and has no value."""
     text = word.lower()

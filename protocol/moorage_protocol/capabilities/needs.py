@@ -20,6 +20,7 @@ from moorage_protocol.capabilities.need_spellings import (
     NO_ORDER,
     OTHER_NAMES,
     Given,
+    as_pair,
     bare_word,
     respelled,
 )
@@ -294,7 +295,7 @@ class Needs(Record, frozen=True, metaclass=_Lenient):
         lists: dict[str, list[str]] = {}
         # A comma before a comparison continues a version range.
         for item in filter(None, map(str.strip, re.split(r",(?!\s*[<>=!~])", text))):
-            word, sign, value = re.findall(r"(?s)^-*([^<>=!~]*)([<>=!~]*)(.*)", item)[0]
+            word, sign, value = re.findall(r"(?s)^-*([^<>=!~]*)([<>=!~]*)(.*)", as_pair(item))[0]
             name = word.strip().lower().replace("-", "_")
             need = OTHER_NAMES.get(name, name)
             if (

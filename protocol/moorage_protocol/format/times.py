@@ -35,6 +35,7 @@ _CLOCK = (
     r" ?(?:(z|utc|gmt)|(?:utc|gmt)?([+-]\d\d(?::?\d\d)?))?"
 )
 """`fromisoformat` alone takes any fraction for one of a second, and so reads 18.15 as 18:00."""
+_NAMED_CLOCKS = {"midnight": "0", "noon": "12"} | dict.fromkeys(("z", "utc", "gmt"), "0z")
 _DAYS_FROM_TODAY = {"yesterday": -1, "today": 0, "tomorrow": 1}
 
 
@@ -45,7 +46,7 @@ def _words(text: str) -> str:
 
 
 def _clock(text: str) -> time_of_day:
-    if not (found := re.fullmatch(_CLOCK, "0z" if text in ("z", "utc", "gmt") else text)):
+    if not (found := re.fullmatch(_CLOCK, _NAMED_CLOCKS.get(text, text))):
         raise ValueError(text)
     hour, minute, second, half, is_utc, offset = found.groups()
     if half and not 1 <= int(hour) <= 12:
@@ -127,7 +128,7 @@ def _future(text: str, present: datetime) -> datetime:
         return present
     if delay := re.fullmatch(r"(?is)(?:in |now ?\+|\+)(.+)", text):
         return _moved(present, delay[1], 1)
-    if re.fullmatch(r"\d\d?(:\d\d.*| ?[ap]m.*)", _words(text)):
+    if re.fullmatch(r"\d\d?(:\d\d.*| ?[ap]m.*)|midnight|noon", _words(text)):
         clock = _clock(_words(text))
         present = present.astimezone(clock.tzinfo) if clock.tzinfo else present
         today = datetime.combine(present, clock)

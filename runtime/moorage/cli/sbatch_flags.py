@@ -8,6 +8,8 @@ from moorage_protocol.errors import InvalidValue
 
 _INSTEAD = {
     "--mem": "--needs mem=32G",
+    "--mem-per-cpu": "--needs mem=32G, for all CPUs together",
+    "--gpus-per-node": "--needs gpu:8",
     "--gpus": "--needs gpu, or --needs h100:8",
     "--gres": "--needs gpu:h100:8",
     "--cpus-per-task": "--needs cpus=8",

@@ -53,6 +53,13 @@ def test_a_start_after_a_delay(delay):
     assert before - 0.01 <= start - 5400 <= time.time() + 0.01
 
 
+@pytest.mark.parametrize(("text", "hour"), [("midnight", 0), ("Noon", 12)])
+def test_a_start_at_a_named_hour(text, hour):
+    start = parse_start(text, "start_at") / 1000
+    assert datetime.datetime.fromtimestamp(start).time() == datetime.time(hour)
+    assert -60 < start - time.time() <= 25 * 3600
+
+
 @pytest.mark.parametrize("text", ["9:05", "09:05:00", "9:05 am", "tomorrow 9:05", "2099-1-5 9:05"])
 def test_a_start_at_a_time_of_day(text):
     start = datetime.datetime.fromtimestamp(parse_start(text, "start_at") / 1000)

@@ -49,7 +49,9 @@ def _described(found: Submission) -> dict[str, Any]:
     job, work, member = found.job, found.work, found.work.member
     terms = {"id": job.id, "name": job.name, "kind": job.kind, "state": job.state}
     terms |= {"user": job.user, "tenant": job.tenant, "submitted": show_time(job.submitted)}
-    launch = _of_launch(found.launch) if found.launch else {"input": "no longer stored"}
+    has_none = work.session or work.traits.is_inference or work.traits.is_internal
+    absent = {} if has_none else {"input": "no longer stored"}
+    launch = _of_launch(found.launch) if found.launch else absent
     image = (packages := dict(found.needs.environment)).pop("image", "")
     options = {
         "needs": str(found.needs),
