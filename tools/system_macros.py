@@ -10,10 +10,9 @@ from pathlib import Path
 
 from moorage_protocol.nvrtc import host_headers
 
-_OF_SYS = "file ioctl mman param resource select stat sysinfo time timeb times types utsname wait"
-"""Any other header in a folder is taken to define every macro."""
-_BUILT_IN = {"NULL", "assert", "offsetof"}
-"""NVRTC has these without any header."""
+_FOLDERS = Path("/usr/include"), Path("/usr/include/x86_64-linux-gnu")
+_HARMLESS = re.compile(r"NULL|assert|offsetof|MIN|MAX|M_\w+")
+"""NVRTC has these, or a program's own fallback means the same."""
 
 
 def macros_of(header: str) -> set[str]:
@@ -21,18 +20,17 @@ def macros_of(header: str) -> set[str]:
     text = f"#include <{header}>" if header else ""
     output = subprocess.run(command, input=text, capture_output=True, text=True).stdout
     names = re.findall(r"^#define (\w+)", output, re.M)
+    names = [name for name in names if not _HARMLESS.fullmatch(name)]
     return {name for name in names if not host_headers.OF_THE_LIBRARY.match(name)}
 
 
 def main() -> None:
-    there = (path.name for path in Path("/usr/include").glob("*.h"))
-    headers = [*sorted(filter(host_headers.is_standard, there)), "omp.h", "x86intrin.h"]
-    headers += [f"sys/{name}.h" for name in (*_OF_SYS.split(), "socket")]
-    headers += ["arpa/inet.h", "netinet/in.h"]
-    known = macros_of("") | _BUILT_IN
+    there = (str(path.relative_to(folder)) for folder in _FOLDERS for path in folder.rglob("*.h"))
+    headers = {*filter(host_headers.is_standard, there), "omp.h", "x86intrin.h"}
+    known = macros_of("")
     found = {"bits/stdc++.h": macros_of("bits/stdc++.h") - known}
     known |= found["bits/stdc++.h"]
-    found |= {header: macros_of(header) - known for header in headers}
+    found |= {header: macros_of(header) - known for header in sorted(headers - {*found})}
     sections = (
         textwrap.fill(" ".join([header, *sorted(names)]), 100) for header, names in found.items()
     )

@@ -38,9 +38,9 @@ def _number(value: object) -> float | None:
 def as_pair(item: str) -> str:
     """Slurm's accounting writes `gres/gpu:a100=2`, and Ray's resources `accelerator_type:A100`."""
     item = re.sub(r"(?i)^gres/gpu=", "gpu=", item)
-    item = re.sub(r"(?i)^gres/gpu:([^=]+)=", r"gpu_model=\1:", item)
-    item = re.sub(r"(?i)^gres/(?=gpu:)", "gres=", item)
-    return re.sub(r"(?i)^accelerator_type:", "gpu_model=", item)
+    item = re.sub(r"(?i)^gres/gpu:([^<>=!~]+)=", r"gpu_model=\1:", item)
+    item = re.sub(r"(?i)^gres/(?=gpu:[\w:-]+$)", "gres=", item)
+    return re.sub(r"(?i)^accelerator_type:([\w -]+)(=[\d.]+)?$", r"gpu_model=\1", item)
 
 
 def bare_word(word: str) -> Given | None:

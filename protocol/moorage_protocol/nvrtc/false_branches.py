@@ -16,7 +16,9 @@ def _holds(directive: Directive) -> bool | None:
     """None if only the compiler can tell."""
     form = directive.name.removeprefix("el")
     start = {"ifdef": ["defined"], "ifndef": ["!", "defined"]}.get(form, [])
-    return _KNOWN.get(" ".join([*start, *(p for p in directive.parts if p not in "()")]))
+    condition = re.sub(r"\( (\w+) \)", r"\1", " ".join([*start, *directive.parts]))
+    terms = [] if re.search("[(|?]", condition) else condition.split(" & & ")
+    return False if False in map(_KNOWN.get, terms) else _KNOWN.get(condition)
 
 
 def without_false_branches(text: str) -> str:
@@ -29,7 +31,7 @@ def without_false_branches(text: str) -> str:
     for d in read.directives:
         if d.name in ("define", "undef") and d.parts[:1] == (_RTC,):
             return text
-        if group := groups.get(d.start) or (d.name.startswith(("el", "endif")) and d.group):
+        if group := groups.get(d.start) or (d.name in tokens.BRANCH_ENDS and d.group):
             branches[group].append(d)
     false = []
     for directives in branches.values():

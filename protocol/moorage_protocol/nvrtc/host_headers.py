@@ -17,7 +17,8 @@ _STANDARD = re.compile(
     |memory|(?:shared_)?mutex|new|numbers|numeric|optional|queue|random|ranges|ratio|regex|set
     |source_location|span|stack|stdexcept|streambuf|string_view|system_error|thread|tuple
     |type_traits|typeindex|typeinfo|unordered_(?:map|set)|utility|valarray|variant|vector
-    | (?: (?:sys|arpa|netinet|linux|bits)/[\w+]+|conio|direct|dirent|dlfcn|err|execinfo|fcntl
+    | (?: (?:sys|arpa|netinet)/\w+|bits/stdc\+\+
+    |linux/(?:errno|fs|ioctl|kernel|limits|mman|param|perf_event|types|version)|conio|direct|dirent|dlfcn|err|execinfo|fcntl
     |getopt|glob|io|libgen|malloc|memory|netdb|omp|poll|process|pthread|sched|semaphore|strings
     |termios|unistd|[wW]indows|winsock2|\w*intrin )\.h""",
     re.X,
@@ -93,7 +94,6 @@ def may_define(header: str, macro: str) -> bool:
     if OF_THE_LIBRARY.match(macro) or macro in listed["bits/stdc++.h"]:
         return True
     if is_standard(header):
-        own = listed.get("x86intrin.h" if header.endswith("intrin.h") else header)
-        return "/" in header if own is None else macro in own
+        return macro in listed.get("x86intrin.h" if header.endswith("intrin.h") else header, ())
     starts = (macros for files, macros in _LIBRARIES.items() if re.fullmatch(files, header))
     return any(re.match(macros, macro) for macros in starts)

@@ -1,6 +1,8 @@
 """The device's variables that a kernel uses and its host code may fill. That code never runs."""
 
+import itertools
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 
 from moorage_protocol.nvrtc.dependencies import Dependencies, dependencies_of
@@ -8,53 +10,107 @@ from moorage_protocol.nvrtc.outline import Declaration
 from moorage_protocol.nvrtc.ptx import Module, demangled
 from moorage_protocol.nvrtc.results import HostVariable
 from moorage_protocol.nvrtc.source import Source
-from moorage_protocol.nvrtc.tokens import Token
+from moorage_protocol.nvrtc.tokens import Token, words_of
 
 # The host can write a variable that is not managed only through one of these.
 _WRITES = re.compile(r"ToSymbol|GetSymbolAddress|cu(Module|Library)GetGlobal")
-_ONLY_READS = re.compile(r"cudaMemcpyFromSymbol(Async)?|sizeof")
+_ONLY_READS = re.compile(r"cudaMemcpyFromSymbol(Async)?|sizeof|f?printf|assert")
 _SPACES = {"__device__", "__constant__", "__managed__"}
+
+_Mention = tuple[set[str], Declaration, Token]
 
 
 def set_by_host(source: Source, module: Module, entry: str) -> tuple[HostVariable, ...]:
     texts = [*source.files.values(), *(body for _, body in source.defines)]
-    has_writes = any(_WRITES.search(text) for text in texts)
-    if not has_writes and not any("__managed__" in text for text in texts):
+    if not any(_WRITES.search(text) or "__managed__" in text for text in texts):
         return ()
     code = dependencies_of(tuple(source.files.items()), source.defines)
+    spaces = {
+        d: code.expanded(d.specifiers) & _SPACES
+        for d in code.declarations
+        if d.kind in ("variable", "other")
+    }
+    compiled = {
+        symbol: demangled(symbol)[0].rpartition("::")[2]
+        for symbol, variable in module.variables.items()
+        if variable.space != "shared"
+    }
+    # The compiler replaces a static variable that no device code writes by its value.
     needed, _ = code.reach((), re.findall(r"\w+", source.name), ())
-    # The compiler may have replaced a static variable by its value, so the PTX is not enough.
-    spaces = _SPACES if has_writes else {"__managed__"}
-    declared = (d for d in needed if d.kind in ("variable", "other"))
-    names = {n for d in declared if spaces & code.expanded(d.specifiers) for n in d.names}
-    for symbol in module.reach(entry) if has_writes else ():
-        if symbol in module.variables and module.variables[symbol].space != "shared":
-            names.add(demangled(symbol)[0].rpartition("::")[2])
+    used = {name for d in needed if spaces.get(d) for name in d.names} - {*compiled.values()}
+    used |= {compiled[symbol] for symbol in module.reach(entry) if symbol in compiled}
+    variables = {*compiled.values(), *(name for d in spaces if spaces[d] for name in d.names)}
+    managed = {name for d in spaces if "__managed__" in spaces[d] for name in d.names}
+    # NVRTC lets a kernel call a function that does not say where it runs.
+    on_device = (_inside(code, d) for d in _pieces(code) if code.is_on_device(d))
+    pairs = (pair for tokens in on_device for pair in itertools.pairwise(tokens))
+    called = {name.text for name, following in pairs if following.text == "("}
     found: dict[str, HostVariable] = {}
-    for d in _host_code(code, needed):
-        text = code.texts[d.file]
-        for token in _unless_read(text.tokens_between(d.start, d.end)):
-            for name in sorted(names & code.expanded([token.text.strip('"')])):
-                found.setdefault(name, HostVariable(name, d.file, text.line_at(token.start)))
+    for names, d, token in (*_copied_to(code, variables), *_assigned(code, managed, called)):
+        for name in sorted(names & used):
+            line = code.texts[d.file].line_at(token.start)
+            found.setdefault(name, HostVariable(name, d.file, line))
     return tuple(found.values())
 
 
-def _host_code(code: Dependencies, needed: set[Declaration]) -> Iterator[Declaration]:
-    for outer in code.declarations:
-        for d in outer.members or [outer]:
-            # NVRTC lets a kernel call a function that does not say where it runs.
-            words = code.expanded(code.tokens_in(d.file, d.start, d.end))
-            may_be_called = outer in needed and not any(map(_WRITES.search, words))
-            if not code.is_on_device(d) and not may_be_called:
-                yield d
+def _pieces(code: Dependencies) -> list[Declaration]:
+    return [d for outer in code.declarations for d in outer.members or [outer]]
+
+
+def _inside(code: Dependencies, d: Declaration) -> list[Token]:
+    return code.texts[d.file].tokens_between(d.body if d.kind == "function" else d.start, d.end)
+
+
+def _copied_to(code: Dependencies, variables: set[str]) -> Iterator[_Mention]:
+    """A function that writes to none of the `variables` by name may be given one by its caller."""
+    uses: dict[str, list[tuple[Declaration, list[Token], int]]] = defaultdict(list)
+    expanded: dict[str, set[str]] = {}
+    for d in _pieces(code):
+        for at, token in enumerate(tokens := _inside(code, d)):
+            if token.text not in expanded:
+                expanded[token.text] = code.expanded(words_of([token.text]))
+            for word in expanded[token.text]:
+                uses[word].append((d, tokens, at))
+    writers = [word for word in uses if _WRITES.search(word)]
+    indirect: set[Declaration] = set()
+    for writer in writers:
+        for d, tokens, at in uses.pop(writer, ()):
+            end = "," if tokens[at].text.startswith("cudaMemcpyToSymbol") else ";"
+            last = next((i for i in range(at, len(tokens)) if tokens[i].text == end), len(tokens))
+            words = code.expanded(token.text.strip('"') for token in _unless_read(tokens[at:last]))
+            pastes = any(code.macros[word].pastes for word in words & code.macros.keys())
+            if named := variables if pastes else words & variables:
+                yield named, d, tokens[at]
+            elif d not in indirect:
+                indirect.add(d)
+                head = code.tokens_in(d.file, d.start, d.parameters)
+                writers += [*sorted(d.names), *head[-1:]]
+    if indirect:  # It may also come from a pointer, or from a table of them.
+        for d in _pieces(code):
+            if d in indirect or (d.kind != "function" and not d.members and _is_table(code, d)):
+                yield from _mentions(code, d, variables)
+
+
+def _is_table(code: Dependencies, d: Declaration) -> bool:
+    return "=" in code.tokens_in(d.file, d.start, d.end) and not code.is_on_device(d)
+
+
+def _assigned(code: Dependencies, managed: set[str], called: set[str]) -> Iterator[_Mention]:
+    for d in _pieces(code) if managed else ():
+        if d.kind == "function" and not code.is_on_device(d) and d.names.isdisjoint(called):
+            yield from _mentions(code, d, managed - {*code.tokens_in(d.file, d.start, d.body)})
+
+
+def _mentions(code: Dependencies, d: Declaration, names: set[str]) -> Iterator[_Mention]:
+    for token in _unless_read(_inside(code, d)):
+        yield names & code.expanded([token.text]), d, token
 
 
 def _unless_read(tokens: list[Token]) -> Iterator[Token]:
-    """Those outside the arguments of what cannot write."""
-    depth, before = 0, ""
-    for token in tokens:
-        if depth or _ONLY_READS.fullmatch(before):
+    """Without members' names, and the arguments of what cannot write."""
+    depth = 0
+    for before, token in itertools.pairwise([Token("", 0, 0), *tokens]):
+        if depth or _ONLY_READS.fullmatch(before.text):
             depth += (token.text == "(") - (token.text == ")")
-        else:
+        elif before.text not in (".", "->"):
             yield token
-        before = token.text

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -50,23 +50,27 @@ class Source(Record, frozen=True):
         defines: Mapping[str, object] | None = None,
         options: Iterable[str] = (),
         include_dirs: Folders = (),
+        with_false_branches: bool = False,
     ) -> Self:
         """Checks CUDA C++ text, or reads a path, together with the headers that it includes."""
+        kept: Callable[[str], str] = str if with_false_branches else without_false_branches
         folders = _folders(include_dirs)
-        included = {_text("a header's name", k): _code(k, v) for k, v in (headers or {}).items()}
+        included = {
+            _text("a header's name", k): kept(_text(k, v)) for k, v in (headers or {}).items()
+        }
         if isinstance(code, os.PathLike):
             path = Path(code)
-            gatherer = _Gatherer(path.parent, folders, included)
-            file, text = path.name, gatherer.text(_read(path), _Folder("", ""))
+            gatherer = _Gatherer(path.parent, folders, included, kept)
+            file, text = path.name, gatherer.text(_read(path, kept), _Folder("", ""))
         else:
-            file, text = "kernel.cu", _code("the kernel's source", code)
+            file, text = "kernel.cu", kept(_text("the kernel's source", code))
             if _PATH.fullmatch(text.strip()):
                 raise InvalidValue(
                     f"the kernel's source {text!r} is a file's name, not CUDA C++. "
                     f"To read that file, pass pathlib.Path({text!r})."
                 )
             if folders:
-                text = _Gatherer(folders[0], folders, included).text(text, None)
+                text = _Gatherer(folders[0], folders, included, kept).text(text, None)
         if re.search(r"[\n;{}#\"]|^\s*&", _text("the kernel's name", name)):
             raise InvalidValue(f"{name!r} is not a kernel's name. Write it as in 'gemm<float, 4>'.")
         macros = sorted(_define(*item) for item in (defines or {}).items())
@@ -92,10 +96,6 @@ def _text(what: str, value: object) -> str:
     return text
 
 
-def _code(what: str, value: object) -> str:
-    return without_false_branches(_text(what, value))
-
-
 def _define(name: str, value: object) -> tuple[str, str]:
     if not _MACRO.fullmatch(_text("a define's name", name)):
         raise InvalidValue(f"{name!r} is not a macro's name. Write it as in 'TILE' or 'AT(i, j)'.")
@@ -118,12 +118,12 @@ def _option(option: str) -> str:
     raise InvalidValue(f"the compiler option {option!r} cannot be used: {way_out}")
 
 
-def _read(path: Path) -> str:
+def _read(path: Path, kept: Callable[[str], str]) -> str:
     try:
         data = path.read_bytes()
     except OSError as error:
         raise InvalidValue(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    text = _code(str(path), decode_text(data, errors="replace"))
+    text = kept(_text(str(path), decode_text(data, errors="replace")))
     if (at := without_comments(text).find("\ufffd")) >= 0:
         line = text.count("\n", 0, at) + 1
         raise InvalidValue(f"{path} is not UTF-8 in line {line}. Save it as UTF-8.")
@@ -155,8 +155,14 @@ class _Gatherer:
     The compiler reports the missing ones, as only it knows which #if holds.
     """
 
-    def __init__(self, root: Path, folders: Sequence[Path], headers: dict[str, str]) -> None:
-        self._root, self._headers = root.resolve(), headers
+    def __init__(
+        self,
+        root: Path,
+        folders: Sequence[Path],
+        headers: dict[str, str],
+        kept: Callable[[str], str],
+    ) -> None:
+        self._root, self._headers, self._kept = root.resolve(), headers, kept
         self._given = set(headers)
         self._folders = [folder.resolve() for folder in folders]
 
@@ -172,7 +178,9 @@ class _Gatherer:
                 if name not in self._headers:
                     self._headers[name] = ""  # Headers may include each other.
                     its_folder = _Folder(os.path.dirname(name), os.path.dirname(spelt))
-                    self._headers[name] = self.text(_read(self._root / name), its_folder)
+                    self._headers[name] = self.text(
+                        _read(self._root / name, self._kept), its_folder
+                    )
         return "".join([*pieces, text[at:]])
 
     def _find(self, written: str, beside: _Folder | None) -> tuple[str, str] | None:

@@ -14,6 +14,7 @@ _CODE = rf"""(?:u8|[uUL])?R"(?P<mark>[^\s()\\]{{0,16}})\(.*?(?:\)(?P=mark)"|\Z)|
     |\.?\d(?:'?\w|\.)*|[\w$]+|::|->|\#\#|[^\s\\]"""
 _TOKEN = re.compile(rf"(?P<comment>{_COMMENT})|{_CODE}", re.S | re.X)
 _DIRECTIVE = re.compile(rf"(?:{_COMMENT}|{_LITERAL}|\\[ \t]*\n|[^\n])*", re.S)
+BRANCH_ENDS = frozenset({"elif", "elifdef", "elifndef", "else", "endif"})
 _HEADER = re.compile(r'[\s\\]*include[\s\\]*(?:"([^"\n]+)"|<([^>\n]+)>)')
 
 
@@ -132,10 +133,11 @@ class _Reader:
         self._repeated: list[range] = []
 
     def read(self) -> Text:
-        tokens, at = self._found.tokens, 0
+        tokens, at, starts_line = self._found.tokens, 0, True
         while match := _TOKEN.search(self._text, at):
-            at = match.end()
-            if match[0] == "#":
+            is_first = starts_line or "\n" in self._text[at : match.start()]
+            at, starts_line = match.end(), is_first and bool(match["comment"])
+            if match[0] == "#" and is_first:
                 at = self._directive(match.start())
             elif not match["comment"] and not self._is_off():
                 tokens.append(Token(match[0], match.start(), at))
@@ -165,7 +167,7 @@ class _Reader:
             self._found.groups.append(inner := Group(start, len(self._text), tested, group))
             is_off = self._is_off() or parts == ["0"]
             self._open.append(_Branch(inner, len(self._found.tokens), self._depth, is_off))
-        elif group and name.startswith(("el", "endif")):
+        elif group and name in BRANCH_ENDS:
             is_uneven = self._end_branch()
             if name == "endif":
                 group.end = end

@@ -121,7 +121,7 @@ def test_a_signed_url_serves_one_part_of_one_upload(start_hosts):
 
 
 def test_an_erasure_drops_the_uploads_that_do_not_go_on(start_hosts, place):
-    hosts = start_hosts()
+    hosts = start_hosts("--lease", "5s")
     hosts.client("ann", tenant="ann").put(bytes(MIB))
     dead, live = (Line(endpoint(hosts, name), bool, bool) for name in ("ann", "bob"))
     uploads = [line.ask(Put(REF, new_id())).upload for line in (dead, live)]

@@ -11,12 +11,13 @@ import trio
 
 import moorage
 from moorage.audit import verify
+from moorage.coordinator.bucket import open_uploads
 from moorage.coordinator.bucket.calls import BucketCalls
 from moorage.coordinator.bucket.counting import Counting, count_in
 from moorage.coordinator.bucket.joining import join
 from moorage.coordinator.bucket.reading import ServedHistory
 from moorage.coordinator.bucket.waiting import Waiting
-from moorage.store.bucket.catalog import Catalog, Choice, choice_of
+from moorage.store.bucket.catalog import Catalog, Choice, choice_of, name_of
 from moorage.store.bucket.s3 import Bucket
 from moorage.store.sqlite.database import SCHEMA
 from moorage_protocol.errors import DirectoryError
@@ -191,6 +192,22 @@ def test_a_count_reaches_the_bucket_only_after_its_commit(place):
             assert count_in(bucket) <= committed
             committed = choice_of(db).latest
     assert count_in(bucket) > 0
+
+
+def test_an_erasure_spares_unknown_objects_while_its_log_may_be_a_copy(place, monkeypatch):
+    monkeypatch.setattr(open_uploads, "_SILENCE_SECONDS", 0)
+    (bucket := Bucket(place.url)).write(name := name_of("0" * 64, "newer"), b"kept")
+    with (
+        contextlib.closing(sqlite3.connect(":memory:")) as db,
+        contextlib.closing(BucketCalls()) as calls,
+    ):
+        db.executescript(SCHEMA)
+        uploads = open_uploads.OpenUploads(bucket, Catalog(db), calls, {})
+        for is_only_copy in (False, False, False, True):
+            assert not Catalog(db).deleted(1)
+            assert not uploads.are_settled("erasure", is_only_copy)
+            until(lambda: not calls.settle() and not calls.running)
+        assert [entry.name for entry in Catalog(db).deleted(2)] == [name]
 
 
 def test_a_segment_that_is_put_back_stays_until_the_bucket_has_it(place, tmp_path):

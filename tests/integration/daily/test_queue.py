@@ -161,6 +161,13 @@ def test_show_gives_the_whole_command_and_only_its_submitter_the_variables(hosts
     assert job.rerun().result() == 0
 
 
+def test_show_does_not_call_the_input_of_a_sessions_call_lost(client):
+    with client.session(list) as session:
+        (call := session.call("append", 1)).result()
+        shown = cli_json("show", call.id, dir=client.dir)
+    assert (shown["state"], shown.get("input")) == ("succeeded", None)
+
+
 def test_a_client_cannot_change_the_owners_jobs_or_join_anothers_array(hosts, project):
     array = hosts.owner.options(hold=True).run_array(["true"], "0-1")
     assert array[1].accepted()

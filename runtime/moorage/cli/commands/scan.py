@@ -97,9 +97,10 @@ def scan(
     with contextlib.ExitStack() as stack:
         say = stack.enter_context(status_line())
         say(f"reading {file.name}")
-        names, notes = (
-            (names, []) if names else _kernels_in(Source.of(file, "", **how), target or 90)
-        )
+        notes: list[str] = []
+        if not names:  # Host code under an #if may name the templates' instances.
+            whole = Source.of(file, "", **how, with_false_branches=True)
+            names, notes = _kernels_in(whole, target or 90)
         client = None
         if (target or 90) not in binding.architectures():
             with contextlib.suppress(Unreachable):  # Scanning then says what to install.

@@ -60,6 +60,8 @@ class Counting:
         self._db, self._bucket, self._calls, self._choice = db, bucket, calls, choice
         self._known, self._due, self._steps = choice.latest, 0.0, 0
         self._has_advanced = False
+        self.is_only_copy = False
+        """No other copy of the log has used the bucket since this coordinator started."""
 
     @property
     def is_latest(self) -> bool:
@@ -96,5 +98,5 @@ class Counting:
 
     def _written(self, found: int) -> None:
         check_not_older(self._bucket, self._known, found)
-        self._known = self._choice.latest
+        self._known, self.is_only_copy = self._choice.latest, True
         self._advance(self._known)

@@ -33,7 +33,7 @@ class OpenUploads:
         self._silent: dict[Upload, float] | None = None
         """Those of which nothing has been heard since the erasure, and when they last spoke."""
 
-    def are_settled(self, erasure: object) -> bool:
+    def are_settled(self, erasure: object, is_only_copy: bool) -> bool:
         """Ask until each that was open at the first asking has gone on, or has been dropped."""
         if erasure != self._erasure and not self._is_listing:
             self._erasure, self._silent, self._is_listing = erasure, None, True
@@ -44,8 +44,11 @@ class OpenUploads:
             return False
         for upload in [each for each in silent if self._has_gone_on(each[0], silent[each])]:
             del silent[upload]
+        # To an older copy of the log, all newer payloads look as if they were never entered.
+        if (unlisted := [name for name, id in silent if not id]) and not is_only_copy:
+            return False
         if silent and time.monotonic() > max(silent.values()) + _SILENCE_SECONDS:
-            for name in [name for name, id in silent if not id]:
+            for name in unlisted:
                 self._catalog.delete_unlisted(name)
             drop = functools.partial(drop_uploads, self._bucket, [u for u in silent if u[1]])
             self._calls.start("silent uploads", drop, lambda _: silent.clear())

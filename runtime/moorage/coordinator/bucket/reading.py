@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from moorage.coordinator.bucket.calls import BucketCalls
+from moorage.coordinator.bucket.counting import Counting
 from moorage.coordinator.bucket.open_uploads import OpenUploads
 from moorage.store.backend import StoreConnection
 from moorage.store.bucket import folders
@@ -59,9 +60,10 @@ class ServedFiles(BucketFiles):
         bucket: Bucket,
         calls: BucketCalls,
         heard: dict[str, float],
+        counting: Counting,
     ) -> None:
         super().__init__(folder, db, bucket)
-        self._fetches = _Fetches(calls)
+        self._fetches, self._counting = _Fetches(calls), counting
         self._uploads = OpenUploads(bucket, self.catalog, calls, heard)
         self._recent: dict[str, bytes] = {}
         self.obstacle = ""
@@ -91,7 +93,7 @@ class ServedFiles(BucketFiles):
     def is_deleting(self, since: float) -> str:
         # An object that is deleted while the bucket is listed would pass for an interrupted one.
         is_due = any(entry.used <= 1000 * since for entry in self.catalog.deleted(1))
-        if is_due or not self._uploads.are_settled(since):
+        if is_due or not self._uploads.are_settled(since, self._counting.is_only_copy):
             return self.obstacle or f"objects are being deleted from {self.bucket.url}"
         return ""
 

@@ -39,17 +39,19 @@ class BucketService:
     ) -> None:
         self._home, self._bucket, self._pause, self._calls = home, bucket, pause, BucketCalls()
         self._heard: dict[str, float] = {}
-        self.files = ServedFiles(home.payloads, db, bucket, self._calls, self._heard)
+        choice = choice_of(db)
+        assert choice
+        self._counting = Counting(db, bucket, self._calls, choice)
+        self.files = ServedFiles(
+            home.payloads, db, bucket, self._calls, self._heard, self._counting
+        )
         self.history = ServedHistory(home.history, bucket, self._calls)
         self.history.wait = Waiting(pause).blocking
         pinned = functools.partial(is_pinned, home.payloads)
         if isinstance(db, PostgresWriter):
             pinned = functools.partial(is_pinned_in_store, db)
         self._upkeep = Upkeep(self.files, home, self._calls, pinned)
-        choice = choice_of(db)
-        assert choice
         self._watch = Watch(bucket, self._calls, choice)
-        self._counting = Counting(db, bucket, self._calls, choice)
         self._tidy_at = self._ask_at = self._sweep_at = 0.0
 
     def transfers(

@@ -218,6 +218,8 @@ def choice(start, condition):
         choice("#define SMALL (INT_MAX < 65536)", "SMALL"),
         choice("#ifdef PATH_MAX\nvoid host() {}\n#endif", "USE_ONE || N_MAX"),
         choice("#include <sys/time.h>\n#include <windows.h>", "NCCS || BLOCK_SIZE || defined MAX"),
+        choice("#include <sys/errno.h>\n#include <linux/types.h>", "__CUDA_ARCH__ < 700 || TILE"),
+        choice("#include <sys/param.h>\n#ifndef MAX\n#define MAX(a, b) b\n#endif", "MAX(0, 0)"),
         choice("#ifndef M_PI\n#define M_PI 3.14\n#endif", "!defined(M_PI)"),
     ],
 )
@@ -257,6 +259,9 @@ def test_a_macro_of_the_system_cannot_decide_a_pragma_unseen():
         "#ifdef __CUDACC_RTC__\nTWO\n#elif A\nHOME\n#else\nHOME\n#endif",
         "#if A\n#elif defined __CUDACC_RTC__\nTWO\n#else\nHOME\n#endif",
         "#if 0\nHOME\n#elif !A\nTWO\n#endif",
+        "#if 0\nSee the #else, or use #if.\n# elements\nHOME\n/* Now: */ #else\nTWO\n#endif",
+        "#if !defined(__CUDACC_RTC__) && !defined(NO_MAIN)\nHOME\n#endif\nTWO",
+        "#if !(defined(__CUDACC_RTC__) && A)\nTWO\n#endif",
     ],
 )
 def test_what_is_not_for_nvrtc_stays_at_home(tmp_path, text):
@@ -276,6 +281,11 @@ def test_what_is_not_for_nvrtc_stays_at_home(tmp_path, text):
         ("struct { int a; } __constant__ s;\n#define v s.a", "cudaMemcpyToSymbol(s, &h, 4);", True),
         ("__constant__ int v;", 'cuModuleGetGlobal(&p, &n, module, "v");', True),
         ("__managed__ int v;", "v = 3;", True),
+        ("__constant__ int v;", "void* p = &v; cudaMemcpyToSymbol(p, &h, 4);", True),
+        ("__constant__ int v;\n#define UP(h) cudaMemcpyToSymbol(v, h, 4)", "UP(&h);", True),
+        ("__constant__ int c_v;\n#define v c_v\n#define UP(n) upload(c_##n)", "UP(v);", True),
+        ("__managed__ int v;", 'printf("%d", v); other.v = 1;', False),
+        ("__constant__ int v = 1, w;", "int v = 640; cudaMemcpyToSymbol(w, &v, 4);", False),
         ("__device__ int v;", "cudaMemcpyFromSymbol(&h, v, sizeof(v)); f(sizeof(v));", False),
         ("__constant__ int v = 1;\n__constant__ int w;", "cudaMemcpyToSymbol(w, &h, 4);", False),
         ("__device__ int u;\nint get() { return u; }\n#define v get()", "", False),
@@ -286,3 +296,17 @@ def test_a_variable_that_the_host_would_fill_is_found(variable, host, is_filled)
     text = program(f"{variable}\n{upload}", "v") + f"struct H {{ void set() {{ {host} }} }};"
     found = build(Source.of(text, "k"), 80).scan.set_by_host
     assert [each.line for each in found] == [text.count("\n") + 1] * is_filled
+
+
+@pytest.mark.parametrize(
+    ("host", "is_filled"),
+    [
+        ("#ifndef __CUDA_ARCH__\nint main() { cudaMemcpyToSymbol(v, 0, 4); }\n#endif", True),
+        ("void out(int to) { v = to; }", True),
+        ("struct Stats { int v; };\nint twice(int v) { return 2 * v; }", False),
+    ],
+)
+def test_host_code_counts_also_where_the_whole_file_compiles(host, is_filled):
+    text = "__managed__ int v;\nint get() { return v; }\n"
+    text += "__global__ void k(int* out) { *out = get(); }\n"
+    assert bool(build(Source.of(text + host, "k"), 80).scan.set_by_host) == is_filled
