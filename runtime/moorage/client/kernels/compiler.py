@@ -15,7 +15,7 @@ from moorage_protocol.capabilities.kernel_program import Build, Target, target_o
 from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.errors import InvalidValue
 from moorage_protocol.kernel_jobs import for_target
-from moorage_protocol.nvrtc import binding, scanning
+from moorage_protocol.nvrtc import binding
 from moorage_protocol.nvrtc.cache import KernelCache
 from moorage_protocol.nvrtc.errors import CompileError, NoCompiler
 from moorage_protocol.nvrtc.results import Scan
@@ -72,6 +72,8 @@ class Compiler:
         return self._scan_for(source, usual_target(_read_architecture(architecture)))
 
     def _scan(self, source: Source, architecture: int | None) -> Scan:
+        from moorage_protocol.nvrtc import scanning  # It would slow the start of every command.
+
         known = binding.architectures()
         if not self._sender or (known and architecture in (None, *known)):
             return scanning.scan(source, architecture, self._cache)
