@@ -1,6 +1,8 @@
 """Small sessions on two CPU workers: calls under "auto" and "replay", and many that are parked."""
 
 import argparse
+import contextlib
+import re
 import statistics
 import sys
 import time
@@ -23,9 +25,13 @@ class Counter:
 
 
 def processes() -> int:
-    """Without templates, of which a worker keeps at most five."""
+    """Without templates, of which a worker keeps at most five, and its one launcher."""
     children = psutil.Process().children(recursive=True)
-    return sum("moorage_workers.runner.template" not in child.cmdline() for child in children)
+    count = 0
+    for child in children:
+        with contextlib.suppress(psutil.NoSuchProcess):  # It has just ended.
+            count += not re.search(r"runner.template|isolation.launcher", str(child.cmdline()))
+    return count
 
 
 def rates(client: moorage.Client, recovery: Any) -> tuple[float, float]:
