@@ -110,7 +110,8 @@ def test_a_launcher_is_started_once_for_all_its_gpus(mixed, project):
 def test_torchrun_starts_a_rank_for_each_gpu(mixed, project):
     (project / "train.py").write_text(
         "import torch, torch.distributed as d; d.init_process_group('gloo');"
-        "d.all_reduce(x := torch.ones(1)); print(f'sum {x.item()}')"
+        "d.all_reduce(x := torch.ones(1)); print(f'sum {x.item()}');"
+        "d.destroy_process_group()"  # Or gloo's threads now and then abort the exit.
     )
     job = mixed.options(needs="gpus=2").run(["torchrun", "train.py"])
     assert (job.result(), job.logs().count("sum 2.0")) == (0, 2)
