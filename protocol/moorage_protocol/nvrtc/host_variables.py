@@ -41,12 +41,8 @@ def set_by_host(source: Source, module: Module, entry: str) -> tuple[HostVariabl
     used |= {compiled[symbol] for symbol in module.reach(entry) if symbol in compiled}
     variables = {*compiled.values(), *(name for d in spaces if spaces[d] for name in d.names)}
     managed = {name for d in spaces if "__managed__" in spaces[d] for name in d.names}
-    # NVRTC lets a kernel call a function that does not say where it runs.
-    on_device = (_inside(code, d) for d in _pieces(code) if code.is_on_device(d))
-    pairs = (pair for tokens in on_device for pair in itertools.pairwise(tokens))
-    called = {name.text for name, following in pairs if following.text == "("}
     found: dict[str, HostVariable] = {}
-    for names, d, token in (*_copied_to(code, variables), *_assigned(code, managed, called)):
+    for names, d, token in (*_copied_to(code, variables), *_assigned(code, managed)):
         for name in sorted(names & used):
             line = code.texts[d.file].line_at(token.start)
             found.setdefault(name, HostVariable(name, d.file, line))
@@ -95,8 +91,14 @@ def _is_table(code: Dependencies, d: Declaration) -> bool:
     return "=" in code.tokens_in(d.file, d.start, d.end) and not code.is_on_device(d)
 
 
-def _assigned(code: Dependencies, managed: set[str], called: set[str]) -> Iterator[_Mention]:
-    for d in _pieces(code) if managed else ():
+def _assigned(code: Dependencies, managed: set[str]) -> Iterator[_Mention]:
+    if not managed:
+        return
+    # NVRTC lets a kernel call a function that does not say where it runs.
+    on_device = (_inside(code, d) for d in _pieces(code) if code.is_on_device(d))
+    pairs = (pair for tokens in on_device for pair in itertools.pairwise(tokens))
+    called = {name.text for name, following in pairs if following.text == "("}
+    for d in _pieces(code):
         if d.kind == "function" and not code.is_on_device(d) and d.names.isdisjoint(called):
             yield from _mentions(code, d, managed - {*code.tokens_in(d.file, d.start, d.body)})
 

@@ -60,13 +60,16 @@ class Counting:
         self._db, self._bucket, self._calls, self._choice = db, bucket, calls, choice
         self._known, self._due, self._steps = choice.latest, 0.0, 0
         self._has_advanced = False
-        self.is_only_copy = False
-        """No other copy of the log has used the bucket since this coordinator started."""
 
     @property
     def is_latest(self) -> bool:
         """The bucket has shown that no later copy of the log has used it."""
         return self._steps > 0
+
+    @property
+    def is_only_copy(self) -> bool:
+        """No other copy of the log has used the bucket since this coordinator started."""
+        return self._steps > _QUIET_STEPS
 
     def after_commit(self, now: float, lease_seconds: float) -> None:
         """A count is written only a while after its commit, which a replica then has too."""
@@ -98,5 +101,6 @@ class Counting:
 
     def _written(self, found: int) -> None:
         check_not_older(self._bucket, self._known, found)
-        self._known, self.is_only_copy = self._choice.latest, True
+        self._known = self._choice.latest
         self._advance(self._known)
+        self._steps += 1
