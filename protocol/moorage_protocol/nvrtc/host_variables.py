@@ -1,4 +1,4 @@
-"""The device's variables that a kernel uses and its host code may fill. That code never runs."""
+"""The device's variables that a kernel uses and its host code, or another kernel, may fill."""
 
 import itertools
 import re
@@ -15,6 +15,7 @@ from moorage_protocol.nvrtc.tokens import Token, words_of
 # The host can write a variable that is not managed only through one of these.
 _WRITES = re.compile(r"ToSymbol|GetSymbolAddress|cu(Module|Library)GetGlobal")
 _ONLY_READS = re.compile(r"cudaMemcpyFromSymbol(Async)?|sizeof|f?printf|assert")
+_ASSIGNS = re.compile(r"(?:\[(?:[^][]|\[[^][]*\])*\]|\.\w+)*(?:[-+*/%&|^]?=(?!=)|\+\+|--)")
 _SPACES = {"__device__", "__constant__", "__managed__"}
 
 _Mention = tuple[set[str], Declaration, Token]
@@ -22,7 +23,10 @@ _Mention = tuple[set[str], Declaration, Token]
 
 def set_by_host(source: Source, module: Module, entry: str) -> tuple[HostVariable, ...]:
     texts = [*source.files.values(), *(body for _, body in source.defines)]
-    if not any(_WRITES.search(text) or "__managed__" in text for text in texts):
+    has_others = sum(function.kernel for function in module.functions.values()) > 1
+    has_others |= sum(text.count("__global__") for text in texts) > 1
+    may_share = has_others and any(v.space == "global" for v in module.variables.values())
+    if not may_share and not any(_WRITES.search(text) or "__managed__" in text for text in texts):
         return ()
     code = dependencies_of(tuple(source.files.items()), source.defines)
     spaces = {
@@ -42,7 +46,8 @@ def set_by_host(source: Source, module: Module, entry: str) -> tuple[HostVariabl
     variables = {*compiled.values(), *(name for d in spaces if spaces[d] for name in d.names)}
     managed = {name for d in spaces if "__managed__" in spaces[d] for name in d.names}
     found: dict[str, HostVariable] = {}
-    for names, d, token in (*_copied_to(code, variables), *_assigned(code, managed)):
+    by_host = *_copied_to(code, variables), *_assigned(code, managed)
+    for names, d, token in (*by_host, *_left_to_other_kernels(code, used, needed)):
         for name in sorted(names & used):
             line = code.texts[d.file].line_at(token.start)
             found.setdefault(name, HostVariable(name, d.file, line))
@@ -101,6 +106,34 @@ def _assigned(code: Dependencies, managed: set[str]) -> Iterator[_Mention]:
     for d in _pieces(code):
         if d.kind == "function" and not code.is_on_device(d) and d.names.isdisjoint(called):
             yield from _mentions(code, d, managed - {*code.tokens_in(d.file, d.start, d.body)})
+
+
+def _left_to_other_kernels(
+    code: Dependencies, used: set[str], needed: set[Declaration]
+) -> Iterator[_Mention]:
+    """Each kernel is loaded with its own variables, so it never sees what another has written."""
+    own: set[str] = set()
+    others: list[tuple[Declaration, Token]] = []
+    for outer in code.declarations:
+        for d in (d for d in outer.members or [outer] if d.kind == "function"):
+            written = _written(_inside(code, d), used) if code.is_on_device(d) else ()
+            if outer in needed:
+                own.update(token.text for token in written)
+            else:
+                others += [(d, token) for token in written]
+    return (({token.text} - own, d, token) for d, token in others)
+
+
+def _written(tokens: list[Token], names: set[str]) -> Iterator[Token]:
+    """Those that are assigned to, in whole or in part, or whose address is taken."""
+    for at, token in enumerate(tokens):
+        if token.text in names and tokens[at - 1].text not in (".", "->"):
+            before, after = (
+                "".join(t.text for t in part)
+                for part in (tokens[max(at - 2, 0) : at], tokens[at + 1 : at + 80])
+            )
+            if re.search(r"[(,=]&$|\+\+$|--$", before) or _ASSIGNS.match(after):
+                yield token
 
 
 def _mentions(code: Dependencies, d: Declaration, names: set[str]) -> Iterator[_Mention]:

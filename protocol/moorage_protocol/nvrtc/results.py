@@ -22,7 +22,7 @@ class Parameter(Record, frozen=True):
 
 
 class HostVariable(Record, frozen=True):
-    """One of the device's variables that the kernel uses, and where host code may fill it."""
+    """One of the device's variables that the kernel uses, and where other code may fill it."""
 
     name: str
     file: str

@@ -42,7 +42,7 @@ def _lines(name: str, found: Scan) -> Iterator[str]:
     if not rows:
         yield "  it needs nothing but a GPU"
     for name, file, line in map(msgspec.structs.astuple, found.set_by_host):
-        yield f"  it cannot be launched as it is: host code may fill {name}, in {file}:{line}"
+        yield f"  it cannot be launched as it is: other code may fill {name}, in {file}:{line}"
 
 
 def _kernels_in(source: Source, architecture: int) -> tuple[list[str], list[str]]:

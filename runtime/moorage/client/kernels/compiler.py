@@ -112,8 +112,9 @@ class Compiler:
         for variable in (variable for scan in scans for variable in scan.set_by_host):
             raise CompileError(
                 f"{variable.file}({variable.line}): error: the kernel uses {variable.name}, which "
-                "this host code may fill, and host code never runs.\nPass that data as an argument."
-                " If its initial value is right, put the host code under #ifndef __CUDACC_RTC__.",
+                "this host code or other kernel may fill, and a launch runs neither.\nPass that "
+                "data as an argument. If its initial value is right, put that code under "
+                "#ifndef __CUDACC_RTC__.",
                 variable.line if variable.file == source.file else 0,
             )
         if len(scans) < len(outcomes):

@@ -310,3 +310,20 @@ def test_host_code_counts_also_where_the_whole_file_compiles(host, is_filled):
     text = "__managed__ int v;\nint get() { return v; }\n"
     text += "__global__ void k(int* out) { *out = get(); }\n"
     assert bool(build(Source.of(text + host, "k"), 80).scan.set_by_host) == is_filled
+
+
+@pytest.mark.parametrize(
+    ("other", "own", "is_filled"),
+    [
+        ("v[at[threadIdx.x]] = 2;", "", True),
+        ("atomicAdd(&v[1], 2);", "", True),
+        ("*at = v[1] == 2;", "", False),
+        ("v[1] = 0;", "v[1]++;", False),
+    ],
+)
+def test_a_variable_that_only_another_kernel_fills_is_found(other, own, is_filled):
+    text = f"__device__ int v[4];\n__global__ void init(int* at) {{ {other} }}\n"
+    text += f"__global__ void k(int* out) {{ {own} *out = v[1]; }}"
+    for whole in (text, text + MAIN):
+        found = build(Source.of(whole, "k"), 80).scan.set_by_host
+        assert [each.line for each in found] == [2] * is_filled
