@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from moorage_protocol.nvrtc.dependencies import Dependencies, dependencies_of
 from moorage_protocol.nvrtc.outline import Declaration
@@ -19,39 +19,78 @@ _ASSIGNS = re.compile(r"(?:\[(?:[^][]|\[[^][]*\])*\]|\.\w+)*(?:[-+*/%&|^]?=(?!=)
 _SPACES = {"__device__", "__constant__", "__managed__"}
 
 _Mention = tuple[set[str], Declaration, Token]
+_Spaces = dict[Declaration, set[str]]
 
 
 def set_by_host(source: Source, module: Module, entry: str) -> tuple[HostVariable, ...]:
-    texts = [*source.files.values(), *(body for _, body in source.defines)]
-    has_others = sum(function.kernel for function in module.functions.values()) > 1
-    has_others |= sum(text.count("__global__") for text in texts) > 1
-    may_share = has_others and any(v.space == "global" for v in module.variables.values())
-    if not may_share and not any(_WRITES.search(text) or "__managed__" in text for text in texts):
+    kernels = sum(function.kernel for function in module.functions.values())
+    may_share = any(variable.space == "global" for variable in module.variables.values())
+    if not (source.hidden_fills or _may_fill(source, may_share, kernels)):
         return ()
-    code = dependencies_of(tuple(source.files.items()), source.defines)
-    spaces = {
-        d: code.expanded(d.specifiers) & _SPACES
-        for d in code.declarations
-        if d.kind in ("variable", "other")
-    }
+    code, spaces, needed = _read(source)
     compiled = {
         symbol: demangled(symbol)[0].rpartition("::")[2]
         for symbol, variable in module.variables.items()
         if variable.space != "shared"
     }
     # The compiler replaces a static variable that no device code writes by its value.
-    needed, _ = code.reach((), re.findall(r"\w+", source.name), ())
-    used = {name for d in needed if spaces.get(d) for name in d.names} - {*compiled.values()}
+    used = {name for d in needed & spaces.keys() for name in d.names} - {*compiled.values()}
     used |= {compiled[symbol] for symbol in module.reach(entry) if symbol in compiled}
-    variables = {*compiled.values(), *(name for d in spaces if spaces[d] for name in d.names)}
+    found = *_fills(code, spaces, needed, {*compiled.values()}), *source.hidden_fills
+    return _first_of_each(variable for variable in found if variable.name in used)
+
+
+def all_fills(source: Source) -> tuple[HostVariable, ...]:
+    """Without a compiler, so also of the variables that the kernel does not use."""
+    if not _may_fill(source, True, 1):
+        return ()
+    return _first_of_each(_fills(*_read(source), set()))
+
+
+def _may_fill(source: Source, may_share: bool, kernels: int) -> bool:
+    texts = [*source.files.values(), *(body for _, body in source.defines)]
+    has_others = max(kernels, sum(text.count("__global__") for text in texts)) > 1
+    is_copied = any(_WRITES.search(text) or "__managed__" in text for text in texts)
+    return is_copied or (may_share and has_others)
+
+
+def _read(source: Source) -> tuple[Dependencies, _Spaces, set[Declaration]]:
+    """Its code, its variables on the device, and all that the kernel may need."""
+    code = dependencies_of(tuple(source.files.items()), source.defines)
+    spaces = {}
+    for d in (d for d in code.declarations if d.kind in ("variable", "other")):
+        # The space may follow the definition of a type.
+        last = itertools.takewhile("}".__ne__, reversed(code.tokens_in(d.file, d.start, d.end)))
+        if found := code.expanded([*d.specifiers, *last]) & _SPACES:
+            spaces[d] = found
+    return code, spaces, code.reach((), re.findall(r"\w+", source.name), ())[0]
+
+
+def _fills(
+    code: Dependencies, spaces: _Spaces, needed: set[Declaration], compiled: set[str]
+) -> Iterator[HostVariable]:
+    variables = compiled.union(*(d.names for d in spaces))
     managed = {name for d in spaces if "__managed__" in spaces[d] for name in d.names}
-    found: dict[str, HostVariable] = {}
-    by_host = *_copied_to(code, variables), *_assigned(code, managed)
-    for names, d, token in (*by_host, *_left_to_other_kernels(code, used, needed)):
-        for name in sorted(names & used):
-            line = code.texts[d.file].line_at(token.start)
-            found.setdefault(name, HostVariable(name, d.file, line))
-    return tuple(found.values())
+    arrays = {name for d in spaces if _is_writable_array(code, d, spaces[d]) for name in d.names}
+    for names, d, token in (
+        *_copied_to(code, variables),
+        *_assigned(code, managed),
+        *_left_to_other_kernels(code, variables, arrays, needed),
+    ):
+        line = code.texts[d.file].line_at(token.start)
+        yield from (HostVariable(name, d.file, line) for name in sorted(names))
+
+
+def _first_of_each(found: Iterable[HostVariable]) -> tuple[HostVariable, ...]:
+    first: dict[str, HostVariable] = {}
+    for variable in found:
+        first.setdefault(variable.name, variable)
+    return tuple(first.values())
+
+
+def _is_writable_array(code: Dependencies, d: Declaration, spaces: set[str]) -> bool:
+    is_fixed = {"const", "constexpr", "__constant__", "__shared__"} & {*d.specifiers, *spaces}
+    return not is_fixed and "[" in code.tokens_in(d.file, d.start, d.end)
 
 
 def _pieces(code: Dependencies) -> list[Declaration]:
@@ -109,14 +148,15 @@ def _assigned(code: Dependencies, managed: set[str]) -> Iterator[_Mention]:
 
 
 def _left_to_other_kernels(
-    code: Dependencies, used: set[str], needed: set[Declaration]
+    code: Dependencies, variables: set[str], arrays: set[str], needed: set[Declaration]
 ) -> Iterator[_Mention]:
     """Each kernel is loaded with its own variables, so it never sees what another has written."""
     own: set[str] = set()
     others: list[tuple[Declaration, Token]] = []
     for outer in code.declarations:
         for d in (d for d in outer.members or [outer] if d.kind == "function"):
-            written = _written(_inside(code, d), used) if code.is_on_device(d) else ()
+            tokens = _inside(code, d) if code.is_on_device(d) else []
+            written = *_written(tokens, variables), *_handed_on(code, tokens, arrays)
             if outer in needed:
                 own.update(token.text for token in written)
             else:
@@ -134,6 +174,37 @@ def _written(tokens: list[Token], names: set[str]) -> Iterator[Token]:
             )
             if re.search(r"[(,=]&$|\+\+$|--$", before) or _ASSIGNS.match(after):
                 yield token
+
+
+def _handed_on(code: Dependencies, tokens: list[Token], arrays: set[str]) -> Iterator[Token]:
+    """Those that become a pointer through which they can be written."""
+    calls: list[tuple[str, int]] = []  # The open ones, and which argument each is at.
+    is_const = False
+    for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False):
+        is_const = token.text == "const" or (is_const and token.text not in ";{}")
+        if token.text == "(":
+            calls.append((before.text, 0))
+        elif token.text == ")" and calls:
+            calls.pop()
+        elif token.text == "," and calls:
+            calls[-1] = calls[-1][0], calls[-1][1] + 1
+        elif token.text in arrays and after.text in ",;)+":
+            if before.text in "(," and calls:
+                is_read = _takes_const(code, *calls[-1])
+            else:
+                is_read = is_const or before.text not in ("=", ")")
+            if not is_read:
+                yield token
+
+
+def _takes_const(code: Dependencies, function: str, argument: int) -> bool:
+    if _ONLY_READS.fullmatch(function) or function == "__ldg":
+        return True
+    heads = (code.tokens_in(d.file, d.parameters, d.body) for d in code.named.get(function, ()))
+    each = [" ".join(head).split(",")[argument : argument + 1] for head in heads]
+    if not each:
+        return function == "memcpy" and argument > 0
+    return all("const" in "".join(parameter).split() for parameter in each)
 
 
 def _mentions(code: Dependencies, d: Declaration, names: set[str]) -> Iterator[_Mention]:

@@ -10,6 +10,7 @@ from moorage_protocol.errors import InvalidValue
 from moorage_protocol.format.text_files import decode_text
 from moorage_protocol.nvrtc import binding, host_headers, stub_headers
 from moorage_protocol.nvrtc.false_branches import without_false_branches
+from moorage_protocol.nvrtc.results import HostVariable
 from moorage_protocol.nvrtc.tokens import without_comments
 from moorage_protocol.record import Pairs, Record
 
@@ -39,6 +40,7 @@ class Source(Record, frozen=True):
     headers: Pairs = ()
     defines: Pairs = ()
     options: tuple[str, ...] = ()
+    hidden_fills: tuple[HostVariable, ...] = ()  # Found with the code that does not travel.
 
     @classmethod
     def of(
@@ -50,10 +52,9 @@ class Source(Record, frozen=True):
         defines: Mapping[str, object] | None = None,
         options: Iterable[str] = (),
         include_dirs: Folders = (),
-        with_false_branches: bool = False,
+        kept: Callable[[str], str] = without_false_branches,
     ) -> Self:
         """Checks CUDA C++ text, or reads a path, together with the headers that it includes."""
-        kept: Callable[[str], str] = str if with_false_branches else without_false_branches
         folders = _folders(include_dirs)
         included = {
             _text("a header's name", k): kept(_text(k, v)) for k, v in (headers or {}).items()

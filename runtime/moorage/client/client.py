@@ -36,6 +36,7 @@ from moorage.client.kernels.arguments import Specialization
 from moorage.client.kernels.compiler import Compiler
 from moorage.client.kernels.device_arrays import DeviceArrays
 from moorage.client.kernels.kernel import Kernel
+from moorage.client.kernels.reading import read_kernel
 from moorage.client.sessions.session import Session
 from moorage.errors import ClientClosed, UnknownJob
 from moorage.settings import read_allowance, read_tenant
@@ -58,7 +59,7 @@ from moorage_protocol.model.views import (
     Status,
 )
 from moorage_protocol.model.work import Member, array_tag
-from moorage_protocol.nvrtc.source import Folders, Source
+from moorage_protocol.nvrtc.source import Folders
 from moorage_protocol.wire import messages as m
 
 P = ParamSpec("P")
@@ -144,9 +145,10 @@ class Client(Executor):
         defines: Mapping[str, object] | None = None,
         options: Iterable[str] = (),
         include_dirs: Folders = (),
+        keep_initial: Iterable[str] = (),
     ) -> Kernel:
         """A `__global__` function in CUDA C++ text, or in a `Path`. Its needs are scanned."""
-        read = Source.of(
+        read = read_kernel(
             source,
             name,
             headers=headers,
@@ -154,7 +156,7 @@ class Client(Executor):
             options=options,
             include_dirs=include_dirs,
         )
-        return Kernel(self._sender, self._compiler, read, specialize)
+        return Kernel(self._sender, self._compiler, read, specialize, keep_initial)
 
     def arrays(self, session: str | None = None, /, **arrays: Any) -> DeviceArrays:
         """A session that keeps these arrays on a GPU, for launches to take as `session[name]`.

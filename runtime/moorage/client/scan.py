@@ -1,24 +1,16 @@
 """Scanning a kernel, with or without a cluster."""
 
 import os
-from collections.abc import Iterable, Mapping
-from typing import TypedDict, Unpack
+from typing import Unpack
 
 from moorage.client.client import Client
 from moorage.client.connecting import connect
 from moorage.client.kernels.compiler import Compiler
+from moorage.client.kernels.reading import SourceOptions, read_kernel
 from moorage.errors import Unreachable
 from moorage_protocol.capabilities import RequiredCapabilities
 from moorage_protocol.nvrtc.errors import NoCompiler
 from moorage_protocol.nvrtc.results import Scan
-from moorage_protocol.nvrtc.source import Folders, Source
-
-
-class ScanOptions(TypedDict, total=False):
-    headers: Mapping[str, str] | None
-    defines: Mapping[str, object] | None
-    options: Iterable[str]
-    include_dirs: Folders
 
 
 def scan_details(
@@ -27,7 +19,7 @@ def scan_details(
     *,
     architecture: int | str | None = None,
     client: Client | None = None,
-    **how: Unpack[ScanOptions],
+    **how: Unpack[SourceOptions],
 ) -> Scan:
     """A kernel's needs, the lines that cause them, its shared memory and its lowest architecture.
 
@@ -35,7 +27,7 @@ def scan_details(
     """
     if client:
         return client.kernel(source, name, **how).scan(architecture=architecture)
-    read = Source.of(source, name, **how)
+    read = read_kernel(source, name, **how)
     try:
         return Compiler(None).scan(read, architecture)
     except NoCompiler as missing:
@@ -53,7 +45,7 @@ def scan(
     *,
     architecture: int | str | None = None,
     client: Client | None = None,
-    **how: Unpack[ScanOptions],
+    **how: Unpack[SourceOptions],
 ) -> RequiredCapabilities:
     """What the named kernel needs of a device. See `scan_details`."""
     return scan_details(source, name, architecture=architecture, client=client, **how).required

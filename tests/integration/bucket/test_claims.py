@@ -149,5 +149,5 @@ def test_interrupted_uploads_are_cleaned_up(start_hosts, place):
     assert len(place.unfinished()) == 1
     hosts.kill(hosts.active)
     hosts.restart()
-    until(lambda: not place.unfinished() and unlisted not in place.names())
-    assert set(place.names()) == {foreign, place.key_of(kept.target())}
+    until(lambda: not place.unfinished())
+    assert set(place.names()) == {foreign, unlisted, place.key_of(kept.target())}

@@ -5,6 +5,7 @@ import os
 import shutil
 import sqlite3
 import sys
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -16,8 +17,9 @@ from moorage.coordinator.bucket.calls import BucketCalls
 from moorage.coordinator.bucket.counting import Counting, count_in
 from moorage.coordinator.bucket.joining import join
 from moorage.coordinator.bucket.reading import ServedHistory
+from moorage.coordinator.bucket.sweep import BucketSweep
 from moorage.coordinator.bucket.waiting import Waiting
-from moorage.store.bucket.catalog import Catalog, Choice, choice_of, name_of
+from moorage.store.bucket.catalog import Catalog, Choice, choice_of, name_of, now_ms
 from moorage.store.bucket.s3 import Bucket
 from moorage.store.sqlite.database import SCHEMA
 from moorage_protocol.errors import DirectoryError
@@ -192,6 +194,25 @@ def test_a_count_reaches_the_bucket_only_after_its_commit(place):
             assert count_in(bucket) <= committed
             committed = choice_of(db).latest
     assert count_in(bucket) > 0
+
+
+def test_an_unknown_object_is_swept_only_once_it_is_past_the_retention(place):
+    (bucket := Bucket(place.url)).write(name := name_of("0" * 64, "newer"), b"left")
+    bucket.write("payloads/notes.txt", b"somebody else's")
+    with (
+        contextlib.closing(sqlite3.connect(":memory:")) as db,
+        contextlib.closing(BucketCalls()) as calls,
+    ):
+        db.executescript(SCHEMA)
+        cluster = SimpleNamespace(state=SimpleNamespace(lease_ms=1000))
+        ledger = SimpleNamespace(cluster=cluster, payload_refs=None)
+        sweep = BucketSweep(
+            ledger, SimpleNamespace(bucket=bucket, catalog=Catalog(db)), calls, {}, 0
+        )
+        for now, oldest_ms, swept in ((100, now_ms() - 60_000, []), (200, now_ms() + 1000, [name])):
+            sweep.step(now, oldest_ms)
+            until(lambda: not calls.settle() and not calls.running)
+            assert [entry.name for entry in Catalog(db).deleted(2)] == swept
 
 
 def test_an_erasure_spares_unknown_objects_while_its_log_may_be_a_copy(place, monkeypatch):

@@ -235,4 +235,16 @@ def test_a_kernel_is_not_launched_without_what_its_host_code_would_copy(fleet):
     with pytest.raises(moorage.CompileError, match=r"kernel.cu\(3\).* uses w, which this host"):
         fleet.kernel(device + host, "k").launch(1, 1, X)
     guarded = f"{device}#ifndef __CUDACC_RTC__\n{host}#endif"
-    assert admitted(fleet.kernel(guarded, "k").explain(1, 1, X)) == ALL
+    with pytest.raises(moorage.CompileError, match=r"(?s)cu\(4\).*keep_initial=\['w'\]"):
+        fleet.kernel(guarded, "k", keep_initial=["x"]).launch(1, 1, X)
+    for code, names in ((guarded, ["w"]), (device + host, "w")):
+        assert admitted(fleet.kernel(code, "k", keep_initial=names).explain(1, 1, X)) == ALL
+    assert admitted(fleet.kernel(f"{device}#if 0\n{host}#endif", "k").explain(1, 1, X)) == ALL
+
+
+def test_a_fill_is_found_in_a_header_that_only_the_host_includes(fleet, tmp_path):
+    (tmp_path / "host.h").write_bytes(b'void f() {\ncudaMemcpyToSymbol(w, "caf\xe9", 4); }')
+    code = '__constant__ float w;\n#ifndef __CUDACC_RTC__\n#include "host.h"\n#endif\n'
+    code += "__global__ void k(float* x) { *x = w; }"
+    with pytest.raises(moorage.CompileError, match=r"host.h\(2\).* uses w"):
+        fleet.kernel(code, "k", include_dirs=iter([tmp_path])).launch(1, 1, X)

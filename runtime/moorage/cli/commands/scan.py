@@ -11,7 +11,8 @@ import typer
 from moorage.cli.flags import UNSET, ClusterFlags, Json, Option
 from moorage.cli.printing import plain, print_json, status_line
 from moorage.client.kernels.compiler import usual_target
-from moorage.client.scan import ScanOptions, scan_details
+from moorage.client.kernels.reading import SourceOptions
+from moorage.client.scan import scan_details
 from moorage.errors import Unreachable
 from moorage_protocol.capabilities.needs import Needs
 from moorage_protocol.errors import InvalidValue
@@ -91,7 +92,7 @@ def scan(
     major, minor = Needs(compute_capability=architecture).compute_capability
     target = 10 * major + minor or None
     options = [f"-U{name}" for name in undefine or ()]
-    how = ScanOptions(defines=defines, options=options, include_dirs=include or ())
+    how = SourceOptions(defines=defines, options=options, include_dirs=include or ())
     found: dict[str, Scan] = {}
     failed: dict[str, list[str]] = {}  # The kernels, by their error.
     with contextlib.ExitStack() as stack:
@@ -99,7 +100,7 @@ def scan(
         say(f"reading {file.name}")
         notes: list[str] = []
         if not names:  # Host code under an #if may name the templates' instances.
-            whole = Source.of(file, "", **how, with_false_branches=True)
+            whole = Source.of(file, "", **how, kept=str)
             names, notes = _kernels_in(whole, target or 90)
         client = None
         if (target or 90) not in binding.architectures():

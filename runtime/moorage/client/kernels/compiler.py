@@ -101,7 +101,9 @@ class Compiler:
         except NoCompiler:
             return "no compiler for it"
 
-    def _builds(self, source: Source, fleet: tuple[Target, ...], wait: bool) -> tuple[Build, ...]:
+    def _builds(
+        self, source: Source, fleet: tuple[Target, ...], wait: bool, keep_initial: frozenset[str]
+    ) -> tuple[Build, ...]:
         """With `wait`, also for the GPUs that may yet join. Raises if it compiles for nothing."""
         expected = (binding.architectures() or gpu_catalog.ARCHITECTURES) if wait else ()
         targets = [*fleet, *(usual_target(a) for a in expected if a in gpu_catalog.ARCHITECTURES)]
@@ -109,12 +111,12 @@ class Compiler:
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             outcomes = list(threads.map(functools.partial(self._attempt, source), targets))
         scans = [outcome for outcome in outcomes if isinstance(outcome, Scan)]
-        for variable in (variable for scan in scans for variable in scan.set_by_host):
+        for variable in (v for s in scans for v in s.set_by_host if v.name not in keep_initial):
             raise CompileError(
                 f"{variable.file}({variable.line}): error: the kernel uses {variable.name}, which "
                 "this host code or other kernel may fill, and a launch runs neither.\nPass that "
-                "data as an argument. If its initial value is right, put that code under "
-                "#ifndef __CUDACC_RTC__.",
+                "data as an argument. If its initial value is right, give "
+                f"keep_initial=[{variable.name!r}].",
                 variable.line if variable.file == source.file else 0,
             )
         if len(scans) < len(outcomes):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Iterable
 from typing import Any, Self, Unpack
 
 from msgspec.structs import asdict, replace
@@ -65,11 +66,18 @@ class Kernel:
     """Made by `client.kernel`. The first use of each variant waits for it to be compiled."""
 
     def __init__(
-        self, sender: Sender, compiler: Compiler, source: Source, specialize: Specialization | None
+        self,
+        sender: Sender,
+        compiler: Compiler,
+        source: Source,
+        specialize: Specialization | None,
+        keep_initial: Iterable[str],
     ) -> None:
         self.name = source.name
         self._sender, self._compiler, self._source = sender, compiler, source
         self._specialization = arguments.read_specialization(specialize or {})
+        names = [keep_initial] if isinstance(keep_initial, str) else keep_initial
+        self._keep_initial = frozenset(str(name).rpartition("::")[2] for name in names)
         self._senders = functools.lru_cache(maxsize=64)(self._sender_for)
 
     def options(self, **given: Unpack[Given]) -> Self:
@@ -129,7 +137,8 @@ class Kernel:
         dynamic, options = parse_bytes(shared, "shared_memory"), self._sender.options
         found = Arguments.read(args, self._specialization)
         source, digest = _variant(self._source, tuple(found.constants.items()))
-        builds = self._compiler.builds(source, self._sender.connection.targets(), options.wait)
+        fleet = self._sender.connection.targets()
+        builds = self._compiler.builds(source, fleet, options.wait, self._keep_initial)
         matched = zip(found.values, found.types, builds[0].parameters, strict=False)
         for index, (value, given, wanted) in enumerate(matched):
             if isinstance(value, int | float) and accepts(wanted, given):

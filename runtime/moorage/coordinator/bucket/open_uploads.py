@@ -5,7 +5,7 @@ import time
 
 from moorage.coordinator.bucket.calls import BucketCalls
 from moorage.store.bucket.catalog import PAYLOADS, Catalog, is_name
-from moorage.store.bucket.s3 import Bucket
+from moorage.store.bucket.s3 import Bucket, Page
 
 Upload = tuple[str, str]
 """Its name and its id. One that was finished, but never entered in the catalog, has no id."""
@@ -61,7 +61,7 @@ class OpenUploads:
         self._erasure, self._is_listing = None, False
 
     def _list_objects(self, found: list[Upload], token: str = "") -> None:
-        def listed(page: tuple[list[str], str]) -> None:
+        def listed(page: Page) -> None:
             found.extend((name, "") for name in self._catalog.unknown(page[0]) if is_name(name))
             if page[1]:
                 self._list_objects(found, page[1])

@@ -8,6 +8,7 @@ from moorage.coordinator.bucket.reading import ServedFiles
 from moorage.coordinator.upkeep.sweep import on_its_way_seconds
 from moorage.store.bucket import folders
 from moorage.store.bucket.catalog import PAYLOADS, is_name, now_ms
+from moorage.store.bucket.s3 import Page
 from moorage.store.ledger import Ledger
 
 _LEASES = 10
@@ -47,7 +48,7 @@ class BucketSweep:
             self._listing_at = now + self._silence
             page = functools.partial(self._bucket.page, PAYLOADS, self._token)
             self._token = ""  # It may not outlast a failure.
-            self._calls.start("listing", page, self._delete_unlisted)
+            self._calls.start("listing", page, functools.partial(self._delete_unlisted, oldest_ms))
 
     def _look_at_rows(self, oldest_ms: int) -> None:
         # While the bucket fails, a report that names one file may be waiting to send another.
@@ -78,10 +79,14 @@ class BucketSweep:
         for name in [name for name, heard in self._heard.items() if heard < oldest]:
             del self._heard[name]
 
-    def _delete_unlisted(self, page: tuple[list[str], str]) -> None:
-        """Such an object was finished just before a crash, by a sender that has not come back."""
+    def _delete_unlisted(self, oldest_ms: int, page: Page) -> None:
+        """Such an object was finished just before a crash, by a sender that has not come back.
+
+        But a copy of the log that is only seconds newer may list it, so it is kept for as long.
+        """
         names, self._token = page
         for name in self._catalog.unknown(names):
-            if is_name(name) and self._now - self._heard.get(name, 0) > self._silence:
+            is_silent = self._now - self._heard.get(name, 0) > self._silence
+            if is_name(name) and is_silent and names[name] < oldest_ms:
                 self._catalog.delete_unlisted(name)
         self._listing_at = self._now + (0 if self._token else self._patience)

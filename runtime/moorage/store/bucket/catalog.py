@@ -6,7 +6,7 @@ without a digest is an object that is still to be deleted.
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from moorage.store.backend import StoreConnection
@@ -91,7 +91,7 @@ class Catalog:
         query = "SELECT 1 FROM objects WHERE name = ?"
         return self._db.execute(query, (name,)).fetchone() is not None
 
-    def unknown(self, names: list[str]) -> list[str]:
+    def unknown(self, names: Collection[str]) -> list[str]:
         query = "SELECT name FROM objects WHERE name >= ? AND name <= ?"
         rows = self._db.execute(query, (min(names), max(names))) if names else ()
         return sorted(set(names) - {name for (name,) in rows})

@@ -23,6 +23,9 @@ _LOST_PARTS = ("InvalidPart", "InvalidPartOrder", "EntityTooSmall")
 _PASSING = (408, 409, 429)
 _CREDENTIALS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or fill in ~/.aws/credentials."
 
+Page = tuple[dict[str, int], str]
+"""Some names, with when each was written in milliseconds, and the token for any next page."""
+
 
 class Bucket:
     """Any thread may use it. Names are below the prefix."""
@@ -138,20 +141,22 @@ class Bucket:
                     if each["Key"] == at["Key"]:
                         s3.delete_object(**at, VersionId=each["VersionId"])
 
-    def page(self, start: str, token: str = "") -> tuple[list[str], str]:
-        """Some of the names that start so, and the token for the next page if there is one."""
+    def page(self, start: str, token: str = "") -> Page:
         later: dict[str, Any] = {"ContinuationToken": token} if token else {}
         with self._client() as s3:
             page = s3.list_objects_v2(**self._under(start), **later)
-        names = [each["Key"].removeprefix(self.url.prefix) for each in page.get("Contents", ())]
+        names = {
+            each["Key"].removeprefix(self.url.prefix): int(each["LastModified"].timestamp() * 1000)
+            for each in page.get("Contents", ())
+        }
         return names, page.get("NextContinuationToken", "") if page.get("IsTruncated") else ""
 
     def names(self, start: str) -> list[str]:
         found, token = self.page(start)
         while token:
             more, token = self.page(start, token)
-            found += more
-        return found
+            found |= more
+        return list(found)
 
     def begin_upload(self, name: str) -> str:
         with self._client() as s3:

@@ -3,11 +3,13 @@
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from moorage_protocol.nvrtc import binding
 from moorage_protocol.nvrtc.build import build
 from moorage_protocol.nvrtc.compile import translate
 from moorage_protocol.nvrtc.errors import CompileError
+from moorage_protocol.nvrtc.host_variables import all_fills
 from moorage_protocol.nvrtc.source import Source
 
 MAIN = "\n#include <iostream>\nint main() { std::cout << 1; }\n"
@@ -29,6 +31,12 @@ def stored(code, **how):
     ptx = translate(Source.of(code, "k", **how), "sm_80", ["&k"]).output.ptx
     (value,) = re.findall(r"mov\.[ub]32\s+%r\d+, (\d+);", ptx)
     return int(value)
+
+
+def hiding(text, start):
+    """With all from `start` on under a guard."""
+    shown = Source.of(text.replace(start, f"#ifndef __CUDACC_RTC__\n{start}") + "\n#endif", "k")
+    return replace(shown, hidden_fills=all_fills(Source.of(text.replace(start, f"\n{start}"), "k")))
 
 
 def refusal(code):
@@ -296,6 +304,8 @@ def test_a_variable_that_the_host_would_fill_is_found(variable, host, is_filled)
     text = program(f"{variable}\n{upload}", "v") + f"struct H {{ void set() {{ {host} }} }};"
     found = build(Source.of(text, "k"), 80).scan.set_by_host
     assert [each.line for each in found] == [text.count("\n") + 1] * is_filled
+    found = build(hiding(text, "struct H"), 80).scan.set_by_host
+    assert [each.line for each in found] == [text.count("\n") + 2] * is_filled
 
 
 @pytest.mark.parametrize(
@@ -318,11 +328,20 @@ def test_host_code_counts_also_where_the_whole_file_compiles(host, is_filled):
         ("v[at[threadIdx.x]] = 2;", "", True),
         ("atomicAdd(&v[1], 2);", "", True),
         ("*at = v[1] == 2;", "", False),
+        ("copy(v, at);", "", True),
+        ("copy(v + 1, at);", "copy(out, v);", True),
+        ("copy(at, v);", "", False),
+        ("copy(v, at);", "copy(v, out);", False),
+        ("int* p = v; p[1] = 2;", "", True),
+        ("const int* p = v; *at = p[1];", "", False),
+        ("memcpy((void*)v, at, 16);", "", True),
+        ("atomicAdd(v + 1, 2);", "atomicAdd(v, 1);", False),
         ("v[1] = 0;", "v[1]++;", False),
     ],
 )
 def test_a_variable_that_only_another_kernel_fills_is_found(other, own, is_filled):
-    text = f"__device__ int v[4];\n__global__ void init(int* at) {{ {other} }}\n"
+    text = "__device__ void copy(int* to, const int* from) { *to = *from; } "
+    text += f"__device__ int v[4];\n__global__ void init(int* at) {{ {other} }}\n"
     text += f"__global__ void k(int* out) {{ {own} *out = v[1]; }}"
     for whole in (text, text + MAIN):
         found = build(Source.of(whole, "k"), 80).scan.set_by_host
