@@ -113,6 +113,16 @@ def test_each_card_has_its_own_gang_which_follows_its_turns_and_gives_way(daemon
     assert client.options(needs="gpu_model=T4", priority=10).run(["true"]).result(20) == 0
 
 
+def test_a_gang_queues_again_after_its_tenants_max_time(daemons, alphabet):
+    client = fleet(daemons, 2)
+    assert client.generate(alphabet, HI, max_tokens=3, **LARGE).result(60).text == "abc"
+    client.set_tenant("default", max_time="1s")
+    until(lambda: [job.state for job in holders(client)] == ["cancelled"])
+    client.set_tenant("default", max_time="1h")
+    assert client.generate(alphabet, HI, max_tokens=3, **LARGE).result(60).text == "abc"
+    assert sorted(job.state for job in holders(client)) == ["cancelled", "running"]
+
+
 def test_workers_that_are_here_come_before_one_that_is_away(daemons, alphabet):
     client = fleet(daemons, 2)
     daemons.kill(daemons.worker("--config", daemons.dir.parent / "worker.toml"))

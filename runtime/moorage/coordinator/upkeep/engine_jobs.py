@@ -35,10 +35,17 @@ def _is_idle_and_in_the_way(cluster: Cluster, held: Job) -> bool:
     return False
 
 
+def _is_overdue(cluster: Cluster, held: Job) -> bool:
+    most = cluster.accounts.allowance_of(held.work.tenant).max_time_ms
+    return held.phase == "running" and 0 < most <= cluster.state.time - held.attempts[-1].time
+
+
 def _must_go(cluster: Cluster, held: Job, turn: Job | None) -> bool:
     if held.phase == "queued":  # Another takes its place if the priority has changed.
         return not turn or turn.work.priority != held.work.priority
-    return not (turn or held.cancelling) and _is_idle_and_in_the_way(cluster, held)
+    if held.cancelling:
+        return False
+    return _is_overdue(cluster, held) or (not turn and _is_idle_and_in_the_way(cluster, held))
 
 
 def due(cluster: Cluster) -> Iterator[tuple[e.Event, bytes | None]]:
