@@ -1,4 +1,4 @@
-"""Decoding steps that are replayed as CUDA graphs give exactly what plain launches give."""
+"""Steps that are replayed as CUDA graphs give exactly what plain launches give."""
 
 import contextlib
 import gc
@@ -56,6 +56,30 @@ def test_batches_that_shrink_and_lengths_that_grow(bench, passes, case, quantize
     assert exactly(replayed) == exactly(together(plain(bench, quantize=quantize), requests))
 
 
+@pytest.mark.parametrize("quantize", ["", "affine4g32"])
+@pytest.mark.parametrize("case", ["qwen3-sliding", "llama-biases", "granitemoe"])
+def test_short_prompts_of_other_lengths_share_a_graph(bench, passes, case, quantize, monkeypatch):
+    """Each goes on from the one before, so a padding row that reached the cache would show."""
+    bench.model(case, "f32")
+    bench.backend = make_backend(True, "f32")
+    text = prompt(500)
+    lengths = 2, 9, 15, 29, 31, 45, 140, 147, 153, 250, 261, 269, 283, 500
+
+    def replies(engine):
+        return [alone(engine, ask(text[:length], 1, logprobs=5)) for length in lengths]
+
+    replayed = replies(bench.engine(quantize=quantize))
+    assert set(passes) == {16, 32, 128, 256}
+    assert passes.count(16) == 3
+    assert exactly(replayed) == exactly(replies(plain(bench, quantize=quantize)))
+    monkeypatch.setattr(bench.backend, "padded_rows", ())
+    for (ours,), (unpadded,) in zip(
+        replayed, replies(plain(bench, quantize=quantize)), strict=True
+    ):
+        assert ours.cached == unpadded.cached
+        assert dict(ours.top) == pytest.approx(dict(unpadded.top), abs=1e-3)
+
+
 def test_a_long_prompt_moves_the_workspace_under_a_graph(bench, passes):
     bench.model("granitemoe", "bf16", intermediate_size=1024)
     engine, short = bench.engine(), ask(prompt(5), 8)
@@ -63,7 +87,7 @@ def test_a_long_prompt_moves_the_workspace_under_a_graph(bench, passes):
     alone(engine, ask(prompt(500), 1))
     passes.clear()
     assert exactly([alone(engine, short)]) == exactly([before])
-    assert passes == [5, 1]
+    assert passes == [16, 1]
 
 
 def test_only_so_many_are_kept_and_a_failed_capture_leaves_the_stream_usable(monkeypatch):

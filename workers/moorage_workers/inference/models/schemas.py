@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -10,6 +10,8 @@ from moorage_protocol.chats import Tool
 from moorage_workers.inference.errors import Invalid, Unsupported
 from moorage_workers.inference.models.schema_trial import LIMITS, faults_of, grammar_of
 from moorage_workers.inference.models.tokenizer import Tokenizer
+
+_KEPT = 16
 
 
 def _unenforceable(cause: str, option: str = "schema") -> Invalid:
@@ -63,13 +65,23 @@ class Schemas:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self._ends = sorted(end for end in tokenizer.end_tokens if 0 <= end < vocabulary)
-        self._compiled = lru_cache(maxsize=16)(self._compile)
+        self._compiled: dict[str, LLMatcher] = {}
+        """By grammar, the oldest first. One thread compiles, and any may read."""
+
+    def known(self, schema: str) -> SchemaMatcher | None:
+        """A matcher, if that takes no compiling."""
+        compiled = self._compiled.get(grammar_of(schema))
+        return SchemaMatcher(compiled.deep_copy(), self._ends) if compiled else None
 
     def matcher(self, schema: str) -> SchemaMatcher:
         return self.of_grammar(grammar_of(schema))
 
     def of_grammar(self, grammar: str) -> SchemaMatcher:
-        return SchemaMatcher(self._compiled(grammar).deep_copy(), self._ends)
+        if grammar not in self._compiled:
+            if len(self._compiled) >= _KEPT:
+                del self._compiled[next(iter(self._compiled))]
+            self._compiled[grammar] = LLMatcher(self._indexed, grammar, log_level=0, limits=LIMITS)
+        return SchemaMatcher(self._compiled[grammar].deep_copy(), self._ends)
 
     def literal(self, text: str) -> str:
         """In a grammar, where no text matches a token that llguidance takes for special."""
@@ -79,9 +91,6 @@ class Schemas:
 
     def tokens_of(self, text: bytes) -> list[int]:
         return self._indexed.tokenize_bytes(text)
-
-    def _compile(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._indexed, grammar, log_level=0, limits=LIMITS)
 
     @cached_property
     def _indexed(self) -> LLTokenizer:

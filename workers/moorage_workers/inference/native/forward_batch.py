@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Container
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -58,9 +58,17 @@ class _Mirror:
         self.device = carve(self.device_raw, shapes, backend.element, backend.view)
         usage.scratch += size
         usage.host_scratch += size
+        # The device waits while a step is described, and a view takes microseconds to make.
+        self.first, self.through = lru_cache(1024)(self._first), lru_cache(128)(self._through)
 
-    def end_of(self, part: Host) -> int:
-        return int(part.ctypes.data + part.nbytes - self.host_raw.ctypes.data)
+    def _first(self, name: str, count: int) -> Array:
+        return self.device[name][:count]
+
+    def _through(self, name: str, count: int | None = None) -> tuple[Host, Array]:
+        """The bytes of both sides, to the end of so many rows of an array."""
+        part = self.host[name][:count]
+        end = part.ctypes.data + part.nbytes - self.host_raw.ctypes.data
+        return self.host_raw[:end], self.device_raw[:end]
 
 
 class Steps:
@@ -80,12 +88,12 @@ class Steps:
     def submit(self, work: Work) -> Submission:
         backend, inputs = self._backend, self._inputs
         work = dict(sorted(work.items(), key=lambda item: item[1] > 1))
-        batch = self._describe(work)
+        batch = self._describe(work, padded := self._padded(work))
         ends = zip(work.items(), itertools.accumulate(work.values()), strict=True)
         rows = {sequence: end - 1 for (sequence, count), end in ends if count == sequence.pending}
         self._describe_sampling(rows)
-        end = inputs.end_of(inputs.host["tables"][: len(work)])
-        backend.copy(inputs.device_raw[:end], inputs.host_raw[:end])
+        on_host, on_device = inputs.through("tables", len(work))
+        backend.copy(on_device, on_host)
 
         activations = {s: dict[str, Host]() for s in rows if s.request.activations}
 
@@ -98,11 +106,11 @@ class Steps:
 
         pager = self._pager if any(sequence.spilled for sequence in work) else None
         logits = self._decoder.logits(len(rows))
-        tokens = self._outputs.device["tokens"][: len(rows)]
+        tokens = self._outputs.first("tokens", len(rows))
 
         def compute() -> None:
             sampled, settings, forced = (
-                inputs.device[name][: len(rows)] for name in ("sampled", "settings", "forced")
+                inputs.first(name, len(rows)) for name in ("sampled", "settings", "forced")
             )
             spilled = partial(pager.attend, work) if pager else None
             layers = self._weights.layers()
@@ -110,8 +118,9 @@ class Steps:
             if rows:
                 backend.sample(logits, settings, forced, tokens)
 
-        if len(rows) == len(batch.tokens) and self._weights.all_kept and not (pager or activations):
-            self._repeat((len(rows), batch.longest), compute)
+        is_regular = padded or len(rows) == len(batch.tokens)
+        if is_regular and self._weights.all_kept and not (pager or activations):
+            self._repeat((len(rows), padded, batch.longest), compute)
         else:
             compute()
         width = self._fetch(list(rows), logits, tokens) if rows else 0
@@ -129,7 +138,7 @@ class Steps:
         ]
         if adjusted:
             logits = self._decoder.logits(len(sampled))
-            tokens = self._outputs.device["tokens"][: len(sampled)]
+            tokens = self._outputs.first("tokens", len(sampled))
             backend.sample_adjusted(logits, adjusted, tokens)
             self._fetch(sampled, logits, tokens)
             submission.completion = backend.record(self, submission.activations)
@@ -150,10 +159,20 @@ class Steps:
                 token.activations[name] = vector.astype(np.float32, copy=False)
         return tokens
 
-    def _describe(self, work: Work) -> ForwardBatch:
-        host, device = self._inputs.host, self._inputs.device
+    def _padded(self, work: Work) -> int:
+        """The rows of a step that is only the short rest of one prompt, or else 0."""
+        (sequence, count), *others = work.items()
+        if others or not 1 < count == sequence.pending or not self._weights.all_kept:
+            return 0
+        self._table(sequence)
+        room = 0 if sequence.spilled else len(self._inputs.host["tokens"])
+        return next((rows for rows in self._backend.padded_rows if count <= rows <= room), 0)
+
+    def _describe(self, work: Work, padded: int) -> ForwardBatch:
+        host, first = self._inputs.host, self._inputs.first
         tokens: list[int] = []
         positions: list[int] = []
+        slots: list[int] = []
         chunks, starts, lengths = [], [0], []
         for index, (sequence, count) in enumerate(work.items()):
             table = self._table(sequence)
@@ -161,26 +180,36 @@ class Steps:
             lengths.append(sequence.computed + count)
             if count > 1:
                 chunks.append(SequenceChunk(index, len(tokens), count, lengths[-1]))
+                blocks, offsets = np.divmod(np.arange(sequence.computed, lengths[-1]), BLOCK)
+                slots += (table[blocks] * BLOCK + offsets).tolist()
+            else:
+                block, offset = divmod(sequence.computed, BLOCK)
+                slots.append(table.item(block) * BLOCK + offset)
             tokens += sequence.tokens[sequence.computed : lengths[-1]]
             positions += range(sequence.computed, lengths[-1])
             starts.append(len(tokens))
-        blocks, offsets = np.divmod(positions, BLOCK)
-        owners = np.arange(len(work)).repeat(list(work.values()))
+        longest = _rounded(max(lengths))
+        if padded:
+            extra = padded - len(tokens)
+            tokens += [0] * extra
+            positions += [0] * extra
+            slots += [-1] * extra
+            chunks = [SequenceChunk(0, 0, padded, longest)]
         columns = {
             "tokens": tokens,
             "positions": positions,
-            "slots": host["tables"][owners, blocks] * BLOCK + offsets,
+            "slots": slots,
             "starts": starts,
             "lengths": lengths,
         }
         for name, column in columns.items():
             host[name][: len(column)] = column
         return ForwardBatch(
-            **{name: device[name][: len(column)] for name, column in columns.items()},
-            tables=device["tables"][: len(work)],
+            **{name: first(name, len(column)) for name, column in columns.items()},
+            tables=first("tables", len(work)),
             decoding=len(work) - len(chunks),
             chunks=tuple(chunks),
-            longest=_rounded(max(lengths)),
+            longest=longest,
         )
 
     def _table(self, sequence: Sequence) -> Host:
@@ -211,6 +240,5 @@ class Steps:
                 for name in ("ids", "values")
             )
             backend.logprobs(logits, tokens, ids, values)
-        end = outputs.end_of(outputs.host["values" if width else "tokens"])
-        backend.copy(outputs.host_raw[:end], outputs.device_raw[:end])
+        backend.copy(*outputs.through("values" if width else "tokens"))
         return width

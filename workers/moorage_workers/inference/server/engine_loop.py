@@ -95,11 +95,13 @@ class _Server:
         try:
             prepared = self._link.load(order.prepared, order.data, Prepared)
             sampling, in_chat = prepared.sampling, bool(dispatch.work.session)
-            if (sampling.schema or sampling.tools) and not compiled:
+            matcher = compiled.result() if compiled else None
+            if sampling.schema and not (sampling.tools or matcher):
+                matcher = self._schemas.known(sampling.schema)
+            if (sampling.schema or sampling.tools) and not matcher:
                 begun = self._matchers[ticket] = self._compiling.submit(self._matcher, sampling)
                 begun.add_done_callback(lambda _: self._link.inbox.put(m.Start(dispatch)))
                 return
-            matcher = compiled.result() if compiled else None
             reply = ReplyBuilder(ticket, prepared, self._tokenizer, in_chat, matcher)
             self._engine.add(reply.request(order), self._cache(dispatch.work.tenant, order.salt))
         except Error as error:

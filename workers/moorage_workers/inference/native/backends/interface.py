@@ -56,7 +56,10 @@ class ForwardBatch:
     positions: Array
     """[rows]."""
     slots: Array
-    """[rows]: where a row's key and value go, as `block * BLOCK + position % BLOCK`."""
+    """[rows]: where a row's key and value go, as `block * BLOCK + position % BLOCK`.
+
+    A row that only pads the step has -1. It belongs to no sequence, and its results are garbage.
+    """
     starts: Array
     """[sequences + 1]: sequence s has rows `starts[s]` to `starts[s + 1]`."""
     lengths: Array
@@ -69,7 +72,10 @@ class ForwardBatch:
     decoding: int
     """So many sequences come first and have one row each: sequence s is row s."""
     chunks: tuple[SequenceChunk, ...]
-    """The other sequences. This and `longest` repeat the arrays on the host, to size launches."""
+    """The other sequences. This and `longest` are on the host, to size launches.
+
+    In a padded step, the one chunk has all the rows, and `longest` for its length.
+    """
     longest: int
     """At least the greatest of `lengths`."""
 
@@ -137,6 +143,8 @@ class Backend(Protocol):
     """`dtype` as NumPy spells it; bf16 is ml_dtypes.bfloat16."""
     step_flops: float
     """How much arithmetic a step may hold and still end within a second. It sizes prefill."""
+    padded_rows: tuple[int, ...]
+    """A short prompt that has a step to itself is padded to one of these, so that it repeats."""
 
     def empty(self, size: int) -> Array:
         """`size` uninitialized uint8, aligned to 256 bytes."""

@@ -16,7 +16,7 @@ from moorage_workers.inference.native.stats import Usage
 
 _SLACK = 4096
 """The queue holds no data, and what does not fit in it goes unsaved."""
-_PATIENCE_SECONDS = 0.01
+_PATIENCE_SECONDS = 0.03
 """For how many seconds at most saving makes way for one step."""
 
 _Saving = tuple[BlockStore, Block | list[bytes]]

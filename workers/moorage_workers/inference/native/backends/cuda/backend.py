@@ -85,6 +85,8 @@ class _Event:
 
 
 class CudaBackend:
+    padded_rows: tuple[int, ...] = (16, 32, 64, 128, 192, 256)
+
     def __init__(self, dtype: Dtype, stream: Any = None) -> None:
         """With `stream`, all work goes there, and not to streams of its own."""
         self.dtype = dtype
@@ -103,6 +105,8 @@ class CudaBackend:
         self.attend, self.attend_staged = attention.attend, attention.attend_staged
         self._holding: list[_Event] = []
         self._recording = threading.Lock()
+        self._outgoing: Host = np.empty(0, np.uint8)
+        self._sent: Completion | None = None
 
     @cached_property
     def _cublas(self) -> Cublas:
@@ -279,9 +283,19 @@ class CudaBackend:
         # Room for the most rows at once, as graphs are captured again when the workspace grows.
         copies = aligned(4 * SEQUENCES * width)
         raw = self._queue.scratch(copies + packed.nbytes)
-        self.copy(described := raw[copies : copies + packed.nbytes], packed)
+        self._send(described := raw[copies : copies + packed.nbytes], packed)
         kernel = self._choices.sample_adjusted
         self._launch(kernel, (len(rows),), 1024, logits, width, described, raw, out)
+
+    def _send(self, out: Array, source: Host) -> None:
+        """Through pinned memory: a copy from any other would wait for the step's kernels."""
+        if self._sent:
+            self._sent.wait()
+        if len(self._outgoing) < len(source):
+            self._outgoing = self.pinned(2 * len(source))
+        (pinned := self._outgoing[: len(source)])[:] = source
+        self.copy(out, pinned)
+        self._sent = self.record()
 
     def logprobs(self, logits: Array, tokens: Array, ids: Array, values: Array) -> None:
         rows, width = logits.shape

@@ -49,6 +49,7 @@ class NumpyBackend:
     dtype: Dtype = "f32"
     element: np.dtype[Any] = np.dtype(np.float32)
     step_flops = 6e10
+    padded_rows: tuple[int, ...] = ()
 
     def __init__(self, threads: int = 1) -> None:
         """More `threads` are for a process whose BLAS has been limited to one."""

@@ -115,6 +115,7 @@ KERNEL __launch_bounds__(512) rotate_and_store(
     Offset block_stride, T* __restrict__ q, int heads, int kv_heads, int head_dim) {
   __shared__ float2 turns[128];  // Cosine and sine, by place in the run and then by run.
   int half = head_dim / 2, run = half % 8 ? 1 : 8, slot = slots[ROW];
+  if (slot < 0) return;
   ROLLED EACH(i, half) {
     float2& turn = turns[i % run * (half / run) + i / run];
     sincosf(positions[ROW] * frequencies[i], &turn.y, &turn.x);
