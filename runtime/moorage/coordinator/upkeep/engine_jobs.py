@@ -36,7 +36,7 @@ def _is_idle_and_in_the_way(cluster: Cluster, held: Job) -> bool:
 
 
 def _is_overdue(cluster: Cluster, held: Job) -> bool:
-    most = cluster.accounts.allowance_of(held.work.tenant).max_time_ms
+    most = cluster.accounts.allowance_of(held.work.tenant).max_time_ms or 0
     return held.phase == "running" and 0 < most <= cluster.state.time - held.attempts[-1].time
 
 
