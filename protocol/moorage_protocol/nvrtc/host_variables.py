@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from moorage_protocol.nvrtc.dependencies import Dependencies, dependencies_of
+from moorage_protocol.nvrtc.device_writes import DeviceWrites, declared_in
 from moorage_protocol.nvrtc.outline import Declaration
 from moorage_protocol.nvrtc.ptx import Module, demangled
 from moorage_protocol.nvrtc.results import HostVariable
@@ -15,7 +16,6 @@ from moorage_protocol.nvrtc.tokens import Token, words_of
 # The host can write a variable that is not managed only through one of these.
 _WRITES = re.compile(r"ToSymbol|GetSymbolAddress|cu(Module|Library)GetGlobal")
 _ONLY_READS = re.compile(r"cudaMemcpyFromSymbol(Async)?|sizeof|f?printf|assert")
-_ASSIGNS = re.compile(r"(?:\[(?:[^][]|\[[^][]*\])*\]|\.\w+)*(?:[-+*/%&|^]?=(?!=)|\+\+|--)")
 _SPACES = {"__device__", "__constant__", "__managed__"}
 
 _Mention = tuple[set[str], Declaration, Token]
@@ -25,26 +25,32 @@ _Spaces = dict[Declaration, set[str]]
 def set_by_host(source: Source, module: Module, entry: str) -> tuple[HostVariable, ...]:
     kernels = sum(function.kernel for function in module.functions.values())
     may_share = any(variable.space == "global" for variable in module.variables.values())
-    if not (source.hidden_fills or _may_fill(source, may_share, kernels)):
+    if not _may_fill(source, may_share, kernels):
         return ()
-    code, spaces, needed = _read(source)
     compiled = {
         symbol: demangled(symbol)[0].rpartition("::")[2]
         for symbol, variable in module.variables.items()
         if variable.space != "shared"
     }
     # The compiler replaces a static variable that no device code writes by its value.
-    used = {name for d in needed & spaces.keys() for name in d.names} - {*compiled.values()}
+    used = variables_of(source) - {*compiled.values()}
     used |= {compiled[symbol] for symbol in module.reach(entry) if symbol in compiled}
-    found = *_fills(code, spaces, needed, {*compiled.values()}), *source.hidden_fills
-    return _first_of_each(variable for variable in found if variable.name in used)
+    return _fills(source, used, compiled.values())
 
 
-def all_fills(source: Source) -> tuple[HostVariable, ...]:
-    """Without a compiler, so also of the variables that the kernel does not use."""
-    if not _may_fill(source, True, 1):
-        return ()
-    return _first_of_each(_fills(*_read(source), set()))
+def variables_of(source: Source) -> set[str]:
+    """Those on the device that its kernel may use, as far as its text shows."""
+    code, spaces, needed = _read(source)
+    if not (variables := needed & spaces.keys()):
+        return set()
+    others = (code.tokens_in(d.file, d.start, d.end) for d in needed - variables)
+    words = code.expanded({word for tokens in others for word in tokens})
+    return {name for d in variables for name in d.names & words or d.names}
+
+
+def filled_in(source: Source, used: set[str]) -> tuple[HostVariable, ...]:
+    """It takes no compiler, so the source may have what NVRTC could not read."""
+    return _fills(source, used, ()) if _may_fill(source, True, 1) else ()
 
 
 def _may_fill(source: Source, may_share: bool, kernels: int) -> bool:
@@ -66,31 +72,23 @@ def _read(source: Source) -> tuple[Dependencies, _Spaces, set[Declaration]]:
     return code, spaces, code.reach((), re.findall(r"\w+", source.name), ())[0]
 
 
-def _fills(
-    code: Dependencies, spaces: _Spaces, needed: set[Declaration], compiled: set[str]
-) -> Iterator[HostVariable]:
-    variables = compiled.union(*(d.names for d in spaces))
+def _fills(source: Source, used: set[str], compiled: Iterable[str]) -> tuple[HostVariable, ...]:
+    code, spaces, needed = _read(source)
+    variables = {*compiled}.union(*(d.names for d in spaces))
     managed = {name for d in spaces if "__managed__" in spaces[d] for name in d.names}
-    arrays = {name for d in spaces if _is_writable_array(code, d, spaces[d]) for name in d.names}
-    for names, d, token in (
-        *_copied_to(code, variables),
-        *_assigned(code, managed),
-        *_left_to_other_kernels(code, variables, arrays, needed),
+    fixed = {name for d in spaces if "__constant__" in spaces[d] for name in d.names}
+    valued = (d for d in spaces if "=" in code.tokens_in(d.file, d.start, d.end))
+    blank = used.difference(*(d.names for d in valued))
+    found, left = [], set(used)
+    for names, d, token in itertools.chain(
+        _copied_to(code, variables),
+        _assigned(code, managed),
+        _left_to_other_kernels(code, used - fixed, blank, needed),
     ):
-        line = code.texts[d.file].line_at(token.start)
-        yield from (HostVariable(name, d.file, line) for name in sorted(names))
-
-
-def _first_of_each(found: Iterable[HostVariable]) -> tuple[HostVariable, ...]:
-    first: dict[str, HostVariable] = {}
-    for variable in found:
-        first.setdefault(variable.name, variable)
-    return tuple(first.values())
-
-
-def _is_writable_array(code: Dependencies, d: Declaration, spaces: set[str]) -> bool:
-    is_fixed = {"const", "constexpr", "__constant__", "__shared__"} & {*d.specifiers, *spaces}
-    return not is_fixed and "[" in code.tokens_in(d.file, d.start, d.end)
+        for name in sorted(left & names):
+            found.append(HostVariable(name, d.file, code.texts[d.file].line_at(token.start)))
+            left.remove(name)
+    return tuple(found)
 
 
 def _pieces(code: Dependencies) -> list[Declaration]:
@@ -148,63 +146,31 @@ def _assigned(code: Dependencies, managed: set[str]) -> Iterator[_Mention]:
 
 
 def _left_to_other_kernels(
-    code: Dependencies, variables: set[str], arrays: set[str], needed: set[Declaration]
+    code: Dependencies, variables: set[str], blank: set[str], needed: set[Declaration]
 ) -> Iterator[_Mention]:
-    """Each kernel is loaded with its own variables, so it never sees what another has written."""
-    own: set[str] = set()
-    others: list[tuple[Declaration, Token]] = []
-    for outer in code.declarations:
-        for d in (d for d in outer.members or [outer] if d.kind == "function"):
-            tokens = _inside(code, d) if code.is_on_device(d) else []
-            written = *_written(tokens, variables), *_handed_on(code, tokens, arrays)
-            if outer in needed:
-                own.update(token.text for token in written)
-            else:
-                others += [(d, token) for token in written]
-    return (({token.text} - own, d, token) for d, token in others)
+    """Each kernel is loaded with its own variables, so it never sees what another has written.
 
+    Those that are `blank` have no initial value, so it is enough that another may write them.
+    """
+    if not variables:
+        return
+    writes = DeviceWrites(code)
 
-def _written(tokens: list[Token], names: set[str]) -> Iterator[Token]:
-    """Those that are assigned to, in whole or in part, or whose address is taken."""
-    for at, token in enumerate(tokens):
-        if token.text in names and tokens[at - 1].text not in (".", "->"):
-            before, after = (
-                "".join(t.text for t in part)
-                for part in (tokens[max(at - 2, 0) : at], tokens[at + 1 : at + 80])
+    def uses(among: set[Declaration]) -> Iterator[tuple[Declaration, Token, bool]]:
+        for outer in (outer for outer in code.declarations if outer in among):
+            names = variables - declared_in(
+                code.tokens_in(outer.file, outer.start, outer.end), variables
             )
-            if re.search(r"[(,=]&$|\+\+$|--$", before) or _ASSIGNS.match(after):
-                yield token
+            for d in outer.members or [outer]:
+                if d.kind == "function" and code.is_on_device(d):
+                    yield from ((d, *use) for use in writes.uses(d, names))
 
-
-def _handed_on(code: Dependencies, tokens: list[Token], arrays: set[str]) -> Iterator[Token]:
-    """Those that become a pointer through which they can be written."""
-    calls: list[tuple[str, int]] = []  # The open ones, and which argument each is at.
-    is_const = False
-    for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False):
-        is_const = token.text == "const" or (is_const and token.text not in ";{}")
-        if token.text == "(":
-            calls.append((before.text, 0))
-        elif token.text == ")" and calls:
-            calls.pop()
-        elif token.text == "," and calls:
-            calls[-1] = calls[-1][0], calls[-1][1] + 1
-        elif token.text in arrays and after.text in ",;)+":
-            if before.text in "(," and calls:
-                is_read = _takes_const(code, *calls[-1])
-            else:
-                is_read = is_const or before.text not in ("=", ")")
-            if not is_read:
-                yield token
-
-
-def _takes_const(code: Dependencies, function: str, argument: int) -> bool:
-    if _ONLY_READS.fullmatch(function) or function == "__ldg":
-        return True
-    heads = (code.tokens_in(d.file, d.parameters, d.body) for d in code.named.get(function, ()))
-    each = [" ".join(head).split(",")[argument : argument + 1] for head in heads]
-    if not each:
-        return function == "memcpy" and argument > 0
-    return all("const" in "".join(parameter).split() for parameter in each)
+    own = {(token.text, is_sure) for _, token, is_sure in uses(needed)}
+    kernels = (d for d in code.declarations if d not in needed and code.is_kernel(d))
+    for d, token, is_sure in uses(code.reach(kernels, (), ())[0] - needed):
+        is_likely = is_sure or (token.text in blank and (token.text, False) not in own)
+        if is_likely and (token.text, True) not in own:
+            yield {token.text}, d, token
 
 
 def _mentions(code: Dependencies, d: Declaration, names: set[str]) -> Iterator[_Mention]:

@@ -10,7 +10,6 @@ from moorage_protocol.errors import InvalidValue
 from moorage_protocol.format.text_files import decode_text
 from moorage_protocol.nvrtc import binding, host_headers, stub_headers
 from moorage_protocol.nvrtc.false_branches import without_false_branches
-from moorage_protocol.nvrtc.results import HostVariable
 from moorage_protocol.nvrtc.tokens import without_comments
 from moorage_protocol.record import Pairs, Record
 
@@ -40,7 +39,6 @@ class Source(Record, frozen=True):
     headers: Pairs = ()
     defines: Pairs = ()
     options: tuple[str, ...] = ()
-    hidden_fills: tuple[HostVariable, ...] = ()  # Found with the code that does not travel.
 
     @classmethod
     def of(

@@ -29,14 +29,14 @@ def scan_details(
         return client.kernel(source, name, **how).scan(architecture=architecture)
     read = read_kernel(source, name, **how)
     try:
-        return Compiler(None).scan(read, architecture)
+        return read.complete(Compiler(None).scan(read.source, architecture))
     except NoCompiler as missing:
         try:
             daemon = connect(timeout=0)
         except Unreachable as error:
             raise NoCompiler(f"{missing} A worker could scan it, but {error}") from None
     with daemon:
-        return daemon._compiler.scan(read, architecture)
+        return read.complete(daemon._compiler.scan(read.source, architecture))
 
 
 def scan(

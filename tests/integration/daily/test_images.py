@@ -1,14 +1,10 @@
 """Images that are built here, from an archive and from a registry on loopback."""
 
-import glob
 import json
 import os
-import re
 import shutil
 import socket
 import subprocess
-import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -16,46 +12,11 @@ import pytest
 import moorage
 from moorage_protocol.model.events import NeedsDefined
 from tests.support.hosts import free_address
+from tests.support.images import build, copy, needs_image_tools, run
 from tests.support.processes import cli, logged, until
 
-MISSING = [name for name in ("skopeo", "umoci", "bwrap") if not shutil.which(name)]
-pytestmark = pytest.mark.skipif(bool(MISSING), reason=f"not installed: {MISSING}")
+pytestmark = needs_image_tools
 SAY = ["sh", "-c", "echo $(cat /etc/edition) $FROM_IMAGE"]
-
-
-def run(*argv):
-    return subprocess.run(argv, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
-def build(folder, edition):
-    """It has a shell, and this Python."""
-    python, stdlib = os.path.realpath(sys.executable), sysconfig.get_path("stdlib")
-    programs = [f"/bin/{name}" for name in ("sh", "cat", "sleep")]
-    modules = glob.glob(f"{stdlib}/lib-dynload/*.so")
-    libraries = set(re.findall(r"(/\S+) \(0x", run("ldd", python, *programs, *modules)))
-    (libc,) = (path for path in libraries if path.endswith("/libc.so.6"))
-    for name in ("pthread.so.0", "rt.so.1", "dl.so.2", "gcc_s.so.1", "stdc++.so.6"):  # For wheels.
-        libraries.add(libc.replace("c.so.6", name))
-    root = folder / f"root-{edition}"
-    for path in filter(os.path.exists, (*programs, *libraries)):
-        (root / path[1:]).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, root / os.path.normpath(path)[1:])
-    (root / "bin/python3").symlink_to(python)
-    (root / "etc").mkdir()
-    (root / "etc/edition").write_text(edition)
-    image = f"{folder}/layout:{edition}"
-    if not (folder / "layout").exists():
-        run("umoci", "init", "--layout", folder / "layout")
-    run("umoci", "new", "--image", image)
-    run("umoci", "insert", "--rootless", "--image", image, root, "/")
-    run(
-        "umoci", "config", "--image", image, "--config.env=FROM_IMAGE=yes", "--config.env=PATH=/bin"
-    )
-    return f"oci:{image}"
-
-
-def copy(source, target):
-    run("skopeo", "copy", "--insecure-policy", "--dest-tls-verify=false", source, target)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -47,7 +47,7 @@ from moorage_protocol.nvrtc import kernel_names
 from moorage_protocol.nvrtc.device_code import DeviceCode
 from moorage_protocol.nvrtc.errors import CompileError
 from moorage_protocol.nvrtc.false_branches import without_false_branches
-from moorage_protocol.nvrtc.host_variables import set_by_host
+from moorage_protocol.nvrtc.host_variables import filled_in, set_by_host
 from moorage_protocol.nvrtc.ptx import Module, SourceLine
 from moorage_protocol.nvrtc.source import Source
 from moorage_protocol.payloads import file_bundle, payload_store
@@ -258,6 +258,8 @@ def cuda_source(data, dir):
     source = Source(text, choices.pick(("k", "")))
     assert without_false_branches(text).count("\n") == text.count("\n")
     set_by_host(source, Module("", ()), "k")
+    body = f"__device__ int M[2]; __global__ void k() {{ M[0]; }} __global__ void f() {{ {text} }}"
+    assert {each.name for each in filled_in(Source(body, "k"), {"M"})} <= {"M"}
     kernel_names.templates(source)
     assert all(line <= text.count("\n") + 1 for _, line in kernel_names.unlisted(source, ()))
     code = DeviceCode(source, lambda header: False)

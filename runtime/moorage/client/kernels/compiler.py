@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
@@ -18,7 +19,7 @@ from moorage_protocol.kernel_jobs import for_target
 from moorage_protocol.nvrtc import binding
 from moorage_protocol.nvrtc.cache import KernelCache
 from moorage_protocol.nvrtc.errors import CompileError, NoCompiler
-from moorage_protocol.nvrtc.results import Scan
+from moorage_protocol.nvrtc.results import HostVariable, Scan
 from moorage_protocol.nvrtc.source import Source
 
 _REFERENCE = 90
@@ -53,6 +54,19 @@ def _build(target: Target, scan: Scan, problem: str = "") -> Build:
         scan.lowest_architecture,
         problem,
     )
+
+
+def check_not_filled(
+    source: Source, fills: Iterable[HostVariable], allowed: frozenset[str]
+) -> None:
+    if variable := next((each for each in fills if each.name not in allowed), None):
+        raise CompileError(
+            f"{variable.file}({variable.line}): error: the kernel uses {variable.name}, which "
+            "this host code or other kernel may fill, and a launch runs neither.\nPass that "
+            "data as an argument. If its initial value is right, give "
+            f"keep_initial=[{variable.name!r}].",
+            variable.line if variable.file == source.file else 0,
+        )
 
 
 class Compiler:
@@ -111,14 +125,7 @@ class Compiler:
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             outcomes = list(threads.map(functools.partial(self._attempt, source), targets))
         scans = [outcome for outcome in outcomes if isinstance(outcome, Scan)]
-        for variable in (v for s in scans for v in s.set_by_host if v.name not in keep_initial):
-            raise CompileError(
-                f"{variable.file}({variable.line}): error: the kernel uses {variable.name}, which "
-                "this host code or other kernel may fill, and a launch runs neither.\nPass that "
-                "data as an argument. If its initial value is right, give "
-                f"keep_initial=[{variable.name!r}].",
-                variable.line if variable.file == source.file else 0,
-            )
+        check_not_filled(source, (v for scan in scans for v in scan.set_by_host), keep_initial)
         if len(scans) < len(outcomes):
             try:
                 scans.insert(0, self.scan(source))

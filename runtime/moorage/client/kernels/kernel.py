@@ -12,7 +12,8 @@ from moorage.client.jobs.options import Given, Options
 from moorage.client.jobs.submit import Sender
 from moorage.client.kernels import arguments
 from moorage.client.kernels.arguments import Arguments, Specialization
-from moorage.client.kernels.compiler import Compiler
+from moorage.client.kernels.compiler import Compiler, check_not_filled
+from moorage.client.kernels.reading import KernelFiles
 from moorage_protocol import kernel_jobs
 from moorage_protocol.capabilities.device_profile import Axes
 from moorage_protocol.capabilities.kernel_program import RESIDENT, Build, Program
@@ -69,12 +70,12 @@ class Kernel:
         self,
         sender: Sender,
         compiler: Compiler,
-        source: Source,
+        files: KernelFiles,
         specialize: Specialization | None,
         keep_initial: Iterable[str],
     ) -> None:
-        self.name = source.name
-        self._sender, self._compiler, self._source = sender, compiler, source
+        self.name = files.source.name
+        self._sender, self._compiler, self._files = sender, compiler, files
         self._specialization = arguments.read_specialization(specialize or {})
         names = [keep_initial] if isinstance(keep_initial, str) else keep_initial
         self._keep_initial = frozenset(str(name).rpartition("::")[2] for name in names)
@@ -89,8 +90,8 @@ class Kernel:
     def scan(self, *args: Any, architecture: int | str | None = None) -> Scan:
         """Its needs with their causes. A kernel that is specialized takes a launch's arguments."""
         constants = Arguments.read(args, self._specialization).constants if args else {}
-        source, _ = _variant(self._source, tuple(constants.items()))
-        return self._compiler.scan(source, architecture)
+        source, _ = _variant(self._files.source, tuple(constants.items()))
+        return self._files.complete(self._compiler.scan(source, architecture))
 
     def explain(
         self, grid: Shape, block: Shape, /, *args: Any, shared_memory: int | str = 0
@@ -136,7 +137,8 @@ class Kernel:
         shape = arguments.axes(grid, "grid"), arguments.axes(block, "block")
         dynamic, options = parse_bytes(shared, "shared_memory"), self._sender.options
         found = Arguments.read(args, self._specialization)
-        source, digest = _variant(self._source, tuple(found.constants.items()))
+        source, digest = _variant(self._files.source, tuple(found.constants.items()))
+        check_not_filled(source, self._files.hidden_fills, self._keep_initial)
         fleet = self._sender.connection.targets()
         builds = self._compiler.builds(source, fleet, options.wait, self._keep_initial)
         matched = zip(found.values, found.types, builds[0].parameters, strict=False)

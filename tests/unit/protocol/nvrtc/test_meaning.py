@@ -3,18 +3,23 @@
 import re
 
 import pytest
-from msgspec.structs import replace
 
 from moorage_protocol.nvrtc import binding
 from moorage_protocol.nvrtc.build import build
 from moorage_protocol.nvrtc.compile import translate
 from moorage_protocol.nvrtc.errors import CompileError
-from moorage_protocol.nvrtc.host_variables import all_fills
+from moorage_protocol.nvrtc.host_variables import filled_in, variables_of
 from moorage_protocol.nvrtc.source import Source
 
 MAIN = "\n#include <iostream>\nint main() { std::cout << 1; }\n"
 RECORD = "\nstruct R { char a; int b; };\n"
 TRAITS = "#include <cuda/std/type_traits>\nstruct Q { short v; };\n"
+HELPERS = (
+    "#define FILL(p) p[1] = 2\n"
+    "__device__ void copy(int* to, const int* from) { *to = *from; } "
+    "__device__ int sum(int* p) { return p[0] + p[1]; } "
+    "template <int N> __device__ void twice(int& x) { x *= N; } "
+)
 MACROS = """#define PRAGMA(x) _Pragma(#x)
 #define BEGIN PRAGMA(pack(push, 1))
 #define END _Pragma("pack(pop)")
@@ -31,12 +36,6 @@ def stored(code, **how):
     ptx = translate(Source.of(code, "k", **how), "sm_80", ["&k"]).output.ptx
     (value,) = re.findall(r"mov\.[ub]32\s+%r\d+, (\d+);", ptx)
     return int(value)
-
-
-def hiding(text, start):
-    """With all from `start` on under a guard."""
-    shown = Source.of(text.replace(start, f"#ifndef __CUDACC_RTC__\n{start}") + "\n#endif", "k")
-    return replace(shown, hidden_fills=all_fills(Source.of(text.replace(start, f"\n{start}"), "k")))
 
 
 def refusal(code):
@@ -304,8 +303,8 @@ def test_a_variable_that_the_host_would_fill_is_found(variable, host, is_filled)
     text = program(f"{variable}\n{upload}", "v") + f"struct H {{ void set() {{ {host} }} }};"
     found = build(Source.of(text, "k"), 80).scan.set_by_host
     assert [each.line for each in found] == [text.count("\n") + 1] * is_filled
-    found = build(hiding(text, "struct H"), 80).scan.set_by_host
-    assert [each.line for each in found] == [text.count("\n") + 2] * is_filled
+    found = filled_in(source := Source.of(text, "k"), variables_of(source))
+    assert [each.line for each in found] == [text.count("\n") + 1] * is_filled
 
 
 @pytest.mark.parametrize(
@@ -330,19 +329,54 @@ def test_host_code_counts_also_where_the_whole_file_compiles(host, is_filled):
         ("*at = v[1] == 2;", "", False),
         ("copy(v, at);", "", True),
         ("copy(v + 1, at);", "copy(out, v);", True),
-        ("copy(at, v);", "", False),
+        ("copy(at, v);", "copy(out, v);", False),
         ("copy(v, at);", "copy(v, out);", False),
         ("int* p = v; p[1] = 2;", "", True),
-        ("const int* p = v; *at = p[1];", "", False),
+        ("int* const p = (int*)v + 1; *p = 2;", "", True),
+        ("int* p = &v[1]; *(p + 1) = 2;", "", True),
+        ("int& r = v[1]; r = 2;", "", True),
+        ("twice<2>(v[1]);", "", True),
+        ("reinterpret_cast<int4*>(v)->x = 2;", "", True),
+        ("*reinterpret_cast<int2*>(v) = int2{1, 2};", "", True),
+        ("FILL(v);", "", True),
+        ("v[1] = 2;", "*out = *(v + 1);", True),
+        ("v[1] = 2;", "*out = reinterpret_cast<const int4*>(v)->x;", True),
+        ("v[1] = 2;", "*out = sum(v);", True),
+        ("copy(v, at);", "int* p = v; ++p; *out = sum(p);", True),
+        ("v[1] = 2;", "int x = v[0]; x++; twice<2>(x);", True),
+        ("v[1] = 0;", "atomicAdd(v + 1, 1);", False),
+        ("v[1] = 0;", "int* p = v + 1; atomicAdd(&p[1], 1);", False),
+        ("int v[2]; v[1] = 2; *at = v[*at];", "", False),
+        ("int* v = at; v[1] = 2;", "", False),
         ("memcpy((void*)v, at, 16);", "", True),
         ("atomicAdd(v + 1, 2);", "atomicAdd(v, 1);", False),
         ("v[1] = 0;", "v[1]++;", False),
     ],
 )
 def test_a_variable_that_only_another_kernel_fills_is_found(other, own, is_filled):
-    text = "__device__ void copy(int* to, const int* from) { *to = *from; } "
-    text += f"__device__ int v[4];\n__global__ void init(int* at) {{ {other} }}\n"
+    text = f"{HELPERS}__device__ int v[4];\n__global__ void init(int* at) {{ {other} }}\n"
     text += f"__global__ void k(int* out) {{ {own} *out = v[1]; }}"
     for whole in (text, text + MAIN):
         found = build(Source.of(whole, "k"), 80).scan.set_by_host
-        assert [each.line for each in found] == [2] * is_filled
+        assert [each.line for each in found] == [3] * is_filled
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        "*at = *(v + 1) + __ldg((v + 1));",
+        "*at = reinterpret_cast<const int4*>(v)->x;",
+        "copy(at, v); *at += sum(v);",
+        "auto p = v; p++; *at = *p;",
+        "int x = v[1]; twice<2>(x); at[v[1]] = x * v[2];",
+        "const int* p = &v[1]; atomicAdd(at, *p); atomicAdd(at + v[1], 1);",
+        "memcpy(at, v, 16);",
+    ],
+)
+def test_a_table_that_other_kernels_only_read_is_not_taken_for_filled(other):
+    text = f"{HELPERS}__device__ int v[4] = {{1, 2, 3, 4}};\n"
+    text += "__device__ void unused() { v[1] = 0; }\n"
+    text += "__global__ void shadowing(int* v) { v[1] = 0; copy(v, v + 1); }\n"
+    text += f"__global__ void other(int* at) {{ {other} }}\n"
+    text += "__global__ void k(int* out) { *out = v[*out]; }"
+    assert build(Source.of(text, "k"), 80).scan.set_by_host == ()

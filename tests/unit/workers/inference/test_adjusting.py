@@ -82,6 +82,18 @@ def test_a_reply_to_a_schema_goes_on_from_forced_tokens(bench):
     assert reply(whole[:4]) == whole
 
 
+def test_a_schema_in_use_stays_compiled_and_each_reply_starts_it_anew(tmp_path):
+    tokenizer = Tokenizer(add_tokenizer(tmp_path))
+    schemas, usual = Schemas(tokenizer, 320), '{"const": "tide"}'
+    assert schemas.known(usual) is None
+    at_first = schemas.matcher(usual).allowed([])
+    for number in range(40):
+        schemas.matcher(f'{{"const": {number}}}')
+        assert (matcher := schemas.known(usual)).allowed([]) == at_first
+        assert matcher.allowed(tokenizer.encode('"ti')) != at_first
+    assert schemas.known('{"const": 0}') is None
+
+
 def test_an_escaped_key_does_not_get_past_its_propertys_type(tmp_path):
     tokenizer = Tokenizer(add_tokenizer(tmp_path))
     schemas = Schemas(tokenizer, 320)

@@ -1,6 +1,8 @@
 """Which tokens keep a reply on its way to a JSON schema. llguidance works that out."""
 
 import json
+import threading
+from collections import OrderedDict
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -65,23 +67,32 @@ class Schemas:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self._ends = sorted(end for end in tokenizer.end_tokens if 0 <= end < vocabulary)
-        self._compiled: dict[str, LLMatcher] = {}
-        """By grammar, the oldest first. One thread compiles, and any may read."""
+        self._compiled, self._lock = OrderedDict[str, LLMatcher](), threading.Lock()
 
     def known(self, schema: str) -> SchemaMatcher | None:
         """A matcher, if that takes no compiling."""
-        compiled = self._compiled.get(grammar_of(schema))
-        return SchemaMatcher(compiled.deep_copy(), self._ends) if compiled else None
+        return self._copy(grammar_of(schema))
 
     def matcher(self, schema: str) -> SchemaMatcher:
         return self.of_grammar(grammar_of(schema))
 
     def of_grammar(self, grammar: str) -> SchemaMatcher:
-        if grammar not in self._compiled:
-            if len(self._compiled) >= _KEPT:
-                del self._compiled[next(iter(self._compiled))]
-            self._compiled[grammar] = LLMatcher(self._indexed, grammar, log_level=0, limits=LIMITS)
-        return SchemaMatcher(self._compiled[grammar].deep_copy(), self._ends)
+        if known := self._copy(grammar):
+            return known
+        compiled = LLMatcher(self._indexed, grammar, log_level=0, limits=LIMITS)
+        first = compiled.deep_copy()
+        with self._lock:
+            self._compiled[grammar] = compiled
+            if len(self._compiled) > _KEPT:
+                self._compiled.popitem(last=False)
+        return SchemaMatcher(first, self._ends)
+
+    def _copy(self, grammar: str) -> SchemaMatcher | None:
+        with self._lock:
+            if grammar not in self._compiled:
+                return None
+            self._compiled.move_to_end(grammar)
+            return SchemaMatcher(self._compiled[grammar].deep_copy(), self._ends)
 
     def literal(self, text: str) -> str:
         """In a grammar, where no text matches a token that llguidance takes for special."""

@@ -17,7 +17,7 @@ from moorage_workers.inference.native.backends.cuda import kernel_loader
 from moorage_workers.inference.native.backends.cuda.adjusted_rows import pack
 from moorage_workers.inference.native.backends.cuda.attention import Attention
 from moorage_workers.inference.native.backends.cuda.cublas import Cublas
-from moorage_workers.inference.native.backends.cuda.graphs import Graphs
+from moorage_workers.inference.native.backends.cuda.graphs import Graphs, most_graphs
 from moorage_workers.inference.native.backends.cuda.kernel_loader import TILES
 from moorage_workers.inference.native.backends.cuda.stream import KernelStream, parts, view
 from moorage_workers.inference.native.backends.interface import (
@@ -35,6 +35,7 @@ from moorage_workers.inference.native.backends.interface import (
 from moorage_workers.inference.native.backends.packed_arrays import Shapes, aligned
 
 _ELEMENTS: dict[Dtype, Any] = {"f32": float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+_PADDED_ROWS: tuple[int, ...] = (16, 32, 64, 128, 192, 256)
 _NOT_READY = 600  # cudaErrorNotReady
 
 
@@ -85,8 +86,6 @@ class _Event:
 
 
 class CudaBackend:
-    padded_rows: tuple[int, ...] = (16, 32, 64, 128, 192, 256)
-
     def __init__(self, dtype: Dtype, stream: Any = None) -> None:
         """With `stream`, all work goes there, and not to streams of its own."""
         self.dtype = dtype
@@ -99,6 +98,7 @@ class CudaBackend:
         self._emulated = dtype == "bf16" and capability < 80
         tensor_cores = dtype != "f32" and capability >= 75 and not self._emulated
         self.step_flops = queue.units * (4e11 if tensor_cores else 3e10)
+        self.padded_rows = _PADDED_ROWS if most_graphs() > 2 * len(_PADDED_ROWS) else ()
         self._rows = queue.kernels("rows")
         self._choices = kernel_loader.kernels(queue.device, "choices", dtype="f32")
         attention = Attention(queue)
