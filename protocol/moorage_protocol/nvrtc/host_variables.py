@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from moorage_protocol.nvrtc.dependencies import Dependencies, dependencies_of
-from moorage_protocol.nvrtc.device_writes import DeviceWrites, declared_in
+from moorage_protocol.nvrtc.device_uses import DeviceUses, Found, Use, overall
 from moorage_protocol.nvrtc.outline import Declaration
 from moorage_protocol.nvrtc.ptx import Module, demangled
 from moorage_protocol.nvrtc.results import HostVariable
@@ -130,7 +130,8 @@ def _copied_to(code: Dependencies, variables: set[str]) -> Iterator[_Mention]:
 
 
 def _is_table(code: Dependencies, d: Declaration) -> bool:
-    return "=" in code.tokens_in(d.file, d.start, d.end) and not code.is_on_device(d)
+    tokens = code.tokens_in(d.file, d.start, d.end)
+    return "=" in tokens and not ("template" in tokens or code.is_on_device(d))
 
 
 def _assigned(code: Dependencies, managed: set[str]) -> Iterator[_Mention]:
@@ -150,27 +151,35 @@ def _left_to_other_kernels(
 ) -> Iterator[_Mention]:
     """Each kernel is loaded with its own variables, so it never sees what another has written.
 
-    Those that are `blank` have no initial value, so it is enough that another may write them.
+    Those that are `blank` have no initial value, so they hold zeros until something writes them.
     """
-    if not variables:
+    kernels = [d for d in code.declarations if code.is_kernel(d)]
+    if not variables or not (others := [d for d in kernels if d not in needed]):
         return
-    writes = DeviceWrites(code)
+    uses = DeviceUses(code, variables)
 
-    def uses(among: set[Declaration]) -> Iterator[tuple[Declaration, Token, bool]]:
-        for outer in (outer for outer in code.declarations if outer in among):
-            names = variables - declared_in(
-                code.tokens_in(outer.file, outer.start, outer.end), variables
-            )
-            for d in outer.members or [outer]:
-                if d.kind == "function" and code.is_on_device(d):
-                    yield from ((d, *use) for use in writes.uses(d, names))
+    def found_in(roots: list[Declaration], reached: set[Declaration]) -> list[Found]:
+        return uses.in_order(roots, (d for d in code.declarations if d in reached))
 
-    own = {(token.text, is_sure) for _, token, is_sure in uses(needed)}
-    kernels = (d for d in code.declarations if d not in needed and code.is_kernel(d))
-    for d, token, is_sure in uses(code.reach(kernels, (), ())[0] - needed):
-        is_likely = is_sure or (token.text in blank and (token.text, False) not in own)
-        if is_likely and (token.text, True) not in own:
-            yield {token.text}, d, token
+    each: dict[str, list[Use]] = defaultdict(list)
+    for name, use, *_ in found_in([d for d in kernels if d in needed], needed):
+        each[name].append(use)
+    own = {name: overall(each[name]) for name in variables}
+    for name, use, d, token in found_in(others, code.reach(others, (), ())[0]):
+        if use >= _least_missed(own[name], name in blank):
+            yield {name}, d, token
+
+
+def _least_missed(own: Use, is_blank: bool) -> int:
+    """The least that another kernel must do to a variable, for this one to depend on that."""
+    match own:
+        case Use.READS:
+            return Use.PASSES if is_blank else Use.CHANGES
+        case Use.PASSES:
+            return Use.CHANGES
+        case Use.CHANGES:
+            return Use.SETS if is_blank else Use.CLEARS
+    return max(Use) + 1
 
 
 def _mentions(code: Dependencies, d: Declaration, names: set[str]) -> Iterator[_Mention]:

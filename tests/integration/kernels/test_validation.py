@@ -242,6 +242,13 @@ def test_a_kernel_is_not_launched_without_what_its_host_code_would_copy(fleet):
     assert admitted(fleet.kernel(f"{device}#if 0\n{host}#endif", "k").explain(1, 1, X)) == ALL
 
 
+def test_one_error_names_every_variable_that_would_be_filled(fleet):
+    code = "__constant__ float a, b;\n__global__ void k(float* x) { *x = a + b; }\n"
+    code += "void f() { cudaMemcpyToSymbol(a, 0, 4); cudaMemcpyToSymbol(b, 0, 4); }"
+    with pytest.raises(moorage.CompileError, match=r"keep_initial=\['a', 'b'\]"):
+        fleet.kernel(code, "k").launch(1, 1, X)
+
+
 def test_a_fill_is_found_in_a_header_that_only_the_host_includes(fleet, tmp_path):
     (tmp_path / "host.h").write_bytes(b'void f() {\ncudaMemcpyToSymbol(w, "caf\xe9", 4); }')
     code = '__constant__ float w;\n#ifndef __CUDACC_RTC__\n#include "host.h"\n#endif\n'

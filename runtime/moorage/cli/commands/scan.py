@@ -44,6 +44,8 @@ def _lines(name: str, found: Scan) -> Iterator[str]:
         yield "  it needs nothing but a GPU"
     for name, file, line in map(msgspec.structs.astuple, found.set_by_host):
         yield f"  it cannot be launched as it is: other code may fill {name}, in {file}:{line}"
+    if found.set_by_host:
+        yield "  pass that data as an argument, or give keep_initial if the initial value is right"
 
 
 def _kernels_in(source: Source, architecture: int) -> tuple[list[str], list[str]]:

@@ -59,13 +59,16 @@ def _build(target: Target, scan: Scan, problem: str = "") -> Build:
 def check_not_filled(
     source: Source, fills: Iterable[HostVariable], allowed: frozenset[str]
 ) -> None:
-    if variable := next((each for each in fills if each.name not in allowed), None):
+    if refused := [*{each.name: each for each in fills if each.name not in allowed}.values()]:
+        errors = "".join(
+            f"{each.file}({each.line}): error: the kernel uses {each.name}, which this host code "
+            "or other kernel may fill, and a launch runs neither.\n"
+            for each in refused
+        )
         raise CompileError(
-            f"{variable.file}({variable.line}): error: the kernel uses {variable.name}, which "
-            "this host code or other kernel may fill, and a launch runs neither.\nPass that "
-            "data as an argument. If its initial value is right, give "
-            f"keep_initial=[{variable.name!r}].",
-            variable.line if variable.file == source.file else 0,
+            f"{errors}Pass that data as an argument. If the initial value is right, give "
+            f"keep_initial={[each.name for each in refused]}.",
+            refused[0].line if refused[0].file == source.file else 0,
         )
 
 

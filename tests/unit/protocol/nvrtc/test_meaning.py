@@ -291,6 +291,7 @@ def test_what_is_not_for_nvrtc_stays_at_home(tmp_path, text):
         ("__constant__ int v;", "void* p = &v; cudaMemcpyToSymbol(p, &h, 4);", True),
         ("__constant__ int v;\n#define UP(h) cudaMemcpyToSymbol(v, h, 4)", "UP(&h);", True),
         ("__constant__ int c_v;\n#define v c_v\n#define UP(n) upload(c_##n)", "UP(v);", True),
+        ("__constant__ int v = 1;\ntemplate <class T> constexpr int n = T::v + v;", "", False),
         ("__managed__ int v;", 'printf("%d", v); other.v = 1;', False),
         ("__constant__ int v = 1, w;", "int v = 640; cudaMemcpyToSymbol(w, &v, 4);", False),
         ("__device__ int v;", "cudaMemcpyFromSymbol(&h, v, sizeof(v)); f(sizeof(v));", False),
@@ -351,14 +352,26 @@ def test_host_code_counts_also_where_the_whole_file_compiles(host, is_filled):
         ("memcpy((void*)v, at, 16);", "", True),
         ("atomicAdd(v + 1, 2);", "atomicAdd(v, 1);", False),
         ("v[1] = 0;", "v[1]++;", False),
+        ("v[1] = 7;", "int s = v[1]; s ^= s << 3; v[1] = s;", True),
+        ("v[1] = 7;", "v[1] = 2 * v[1] + 1;", True),
+        ("v[1] = 0x7fffffff;", "atomicMin(&v[1], *out);", True),
+        ("copy(&v[1], at);", "twice<2>(v[1]);", True),
+        ("v[1] = *at; *at = v[0];", "v[1] = *out; v[1] += v[0];", False),
+        ("put(1);", "put(2);", False),
+        ("put(1);", "*out = v[0]; put(2);", True),
+        ("cell(1) = 2;", "", True),
+        ("cells()[1] = 2;", "*out = cell(0);", True),
+        ("cell(1) = 2;", "cell(1) = 3;", False),
     ],
 )
 def test_a_variable_that_only_another_kernel_fills_is_found(other, own, is_filled):
-    text = f"{HELPERS}__device__ int v[4];\n__global__ void init(int* at) {{ {other} }}\n"
+    text = f"{HELPERS}__device__ int v[4]; __device__ void put(int x) {{ v[1] = x; }} "
+    text += "__device__ int& cell(int i) { return v[i]; } __device__ int* cells() { return v; }\n"
+    text += f"__global__ void init(int* at) {{ {other} }}\n"
     text += f"__global__ void k(int* out) {{ {own} *out = v[1]; }}"
     for whole in (text, text + MAIN):
         found = build(Source.of(whole, "k"), 80).scan.set_by_host
-        assert [each.line for each in found] == [3] * is_filled
+        assert [each.line for each in found] == [2 if "put" in other else 3] * is_filled
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from moorage_workers.inference.errors import Invalid
-from moorage_workers.inference.models.schemas import Schemas
+from moorage_workers.inference.models.schemas import Schemas, check_schema
 from moorage_workers.inference.models.tokenizer import Tokenizer
 from moorage_workers.inference.native.adjusting import Adjuster
 from moorage_workers.inference.requests import Adjustments
@@ -92,6 +92,13 @@ def test_a_schema_in_use_stays_compiled_and_each_reply_starts_it_anew(tmp_path):
         assert (matcher := schemas.known(usual)).allowed([]) == at_first
         assert matcher.allowed(tokenizer.encode('"ti')) != at_first
     assert schemas.known('{"const": 0}') is None
+
+
+def test_an_overlapping_one_of_is_refused_with_a_way_out_that_works():
+    choices = '[{"type": "integer", "maximum": 9}, {"type": "integer", "minimum": 5}]'
+    with pytest.raises(Invalid, match="it needs anyOf"):
+        check_schema(f'{{"oneOf": {choices}}}')
+    check_schema(f'{{"anyOf": {choices}}}')
 
 
 def test_an_escaped_key_does_not_get_past_its_propertys_type(tmp_path):

@@ -18,6 +18,8 @@ _KEPT = 16
 
 def _unenforceable(cause: str, option: str = "schema") -> Invalid:
     cause = cause.replace("<non-verbose/>", "").strip()[:500]
+    if "coerce_one_of" in cause:  # That option of llguidance's would not keep to the schema.
+        cause = "the choices of a oneOf may overlap, so it needs anyOf"
     return Invalid(f"{option}: it cannot be enforced: {cause}. Simplify it.")
 
 
