@@ -56,7 +56,7 @@ class DeviceUses:
         if "&" in head or "*" in head:
             texts = [text for text in self._tokens(d)[1] if text not in "&("]
             for before, text in itertools.pairwise(texts):
-                if before == "return" and text in self._variables & self._own(self._outer[d]):
+                if before == "return" and text in self._own(self._outer[d]):
                     self._accessors[head[-1]] = text
 
     def in_order(self, kernels: Iterable[Declaration], rest: Iterable[Declaration]) -> list[Found]:
@@ -92,7 +92,8 @@ class DeviceUses:
 
     def _variables_in(self, outer: Declaration) -> set[str]:
         texts = self._code.tokens_in(outer.file, outer.start, outer.end)
-        return self._variables - _declared_in(texts, self._variables)
+        named = self._variables.intersection(texts)
+        return named - _declared_in(texts, named)
 
     def _body(self, d: Declaration) -> tuple[list[Token], list[str]]:
         tokens = self._code.texts[d.file].tokens_between(d.body, d.end)
