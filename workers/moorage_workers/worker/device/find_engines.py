@@ -68,7 +68,8 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def _try(settings: EngineSettings, format: str, gpu: str, device: Device) -> Trial:
-    log.info("trying the engine %s with %s, once", settings.name, format)
+    text = "trying the engine %s with %s. That delays this start, but not later ones."
+    log.warning(text, settings.name, format)
     given = msgspec.json.encode(settings).decode(), format, str(device.memory)
     argv = [*command("moorage_workers.probes.outside"), str(os.getpid()), "cuda" if gpu else "cpu"]
     pipe = subprocess.PIPE
