@@ -16,6 +16,7 @@ from moorage_protocol.nvrtc.tokens import Token, words_of
 # The host can write a variable that is not managed only through one of these.
 _WRITES = re.compile(r"ToSymbol|GetSymbolAddress|cu(Module|Library)GetGlobal")
 _ONLY_READS = re.compile(r"cudaMemcpyFromSymbol(Async)?|sizeof|f?printf|assert")
+_VALUE = re.compile(r"=(?!\{?(?:0[0.]*[fuFU]?|false)?\}?;)")
 _SPACES = {"__device__", "__constant__", "__managed__"}
 
 _Mention = tuple[set[str], Declaration, Token]
@@ -77,7 +78,7 @@ def _fills(source: Source, used: set[str], compiled: Iterable[str]) -> tuple[Hos
     variables = {*compiled}.union(*(d.names for d in spaces))
     managed = {name for d in spaces if "__managed__" in spaces[d] for name in d.names}
     fixed = {name for d in spaces if "__constant__" in spaces[d] for name in d.names}
-    valued = (d for d in spaces if "=" in code.tokens_in(d.file, d.start, d.end))
+    valued = (d for d in spaces if _VALUE.search("".join(code.tokens_in(d.file, d.start, d.end))))
     blank = used.difference(*(d.names for d in valued))
     found, left = [], set(used)
     for names, d, token in itertools.chain(
@@ -151,7 +152,7 @@ def _left_to_other_kernels(
 ) -> Iterator[_Mention]:
     """Each kernel is loaded with its own variables, so it never sees what another has written.
 
-    Those that are `blank` have no initial value, so they hold zeros until something writes them.
+    Those that are `blank` hold zeros until something writes them.
     """
     kernels = [d for d in code.declarations if code.is_kernel(d)]
     if not variables or not (others := [d for d in kernels if d not in needed]):

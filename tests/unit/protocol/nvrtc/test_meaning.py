@@ -393,3 +393,10 @@ def test_a_table_that_other_kernels_only_read_is_not_taken_for_filled(other):
     text += f"__global__ void other(int* at) {{ {other} }}\n"
     text += "__global__ void k(int* out) { *out = v[*out]; }"
     assert build(Source.of(text, "k"), 80).scan.set_by_host == ()
+
+
+@pytest.mark.parametrize(("value", "is_filled"), [("", False), ("= 0", False), ("= 5", True)])
+def test_zeroing_a_sum_counts_only_if_it_starts_from_another_value(value, is_filled):
+    text = f"__device__ int sum {value};\n__global__ void reset() {{ sum = 0; }}\n"
+    text += "__global__ void k(int* out) { *out = atomicAdd(&sum, 1); }"
+    assert bool(build(Source.of(text, "k"), 80).scan.set_by_host) == is_filled
