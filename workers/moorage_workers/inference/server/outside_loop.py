@@ -20,6 +20,7 @@ from moorage_workers.inference.outside.admission import Admission
 from moorage_workers.inference.outside.description import describe
 from moorage_workers.inference.outside.recipes import recipe_of
 from moorage_workers.inference.outside.server_process import Connection, Launch, ServerProcess
+from moorage_workers.inference.server.pacing import Pacer
 from moorage_workers.inference.server.storing import store_reply
 from moorage_workers.inference.server.worker_link import WorkerLink, failure_of
 from moorage_workers.ipc import engine_messages as m
@@ -48,12 +49,15 @@ def _start(setup: m.Setup, order: Generating, outside: m.Outside, threads: int) 
 
 
 class _Turn:
-    def __init__(self, link: WorkerLink, server: ServerProcess, dispatch: Dispatch) -> None:
+    def __init__(
+        self, link: WorkerLink, pacer: Pacer, server: ServerProcess, dispatch: Dispatch
+    ) -> None:
         assert isinstance(dispatch.text, Generating)
         self._link, self._server, self.order = link, server, dispatch.text
         self.ticket, self.in_chat = dispatch.ticket, bool(dispatch.work.session)
         self._connection, self.is_cancelled = server.connection(), False
-        self._streamed = list(self.order.streamed)
+        self._streamed, self._pacer = list(self.order.streamed), pacer
+        self._has_text = False
         self._repeating, self._has_diverged = "", False
         """What was streamed before this request to the engine, which has yet to repeat it."""
 
@@ -86,6 +90,8 @@ class _Turn:
                 if not 0 < held < admission.tokens:
                     raise
                 held *= 2
+            finally:
+                self._pacer.flush()
 
     def _told(self, tokens: int, cached: int) -> None:
         self._link.send(m.Counted(self.ticket, tokens, cached))
@@ -98,14 +104,15 @@ class _Turn:
             text = text[len(old) :] or None
         if text is not None and not self._has_diverged:
             self._streamed.append(text)
-            self._link.send(m.Step([(self.ticket, 0, text)]))
+            self._pacer.add(self.ticket, text, at_once=bool(text) and not self._has_text)
+            self._has_text |= bool(text)
 
 
 class _Server:
     def __init__(self, link: WorkerLink, server: ServerProcess, has_cache: bool) -> None:
         self._link, self._server, self._has_cache = link, server, has_cache
         self._turns: dict[int, _Turn] = {}
-        self._admission = Admission(server.launch.tokens)
+        self._admission, self._pacer = Admission(server.launch.tokens), Pacer(link.send)
         self._blocks, self._lock = OrderedDict[int, None](), threading.Lock()
         """What its cache is believed to hold."""
 
@@ -114,7 +121,7 @@ class _Server:
         link.send(m.Cache((), ()))
         while isinstance(message := link.inbox.get(), m.Start | m.Cancel):
             if isinstance(message, m.Start):
-                turn = _Turn(link, self._server, message.dispatch)
+                turn = _Turn(link, self._pacer, self._server, message.dispatch)
                 self._turns[turn.ticket] = turn
                 threading.Thread(target=self._conclude, args=(turn,), daemon=True).start()
             elif cancelled := self._turns.get(message.ticket):
