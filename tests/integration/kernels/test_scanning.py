@@ -35,8 +35,13 @@ def test_a_missing_compiler_is_looked_for_again_when_the_fleet_changes(monkeypat
     old, new = usual_target(60), usual_target(90)
     with monkeypatch.context() as patch:
         patch.setattr(binding, "architectures", lambda: (75, 80, 90))
-        assert compiler.builds(source, (old,), False)[0].problem == "no compiler for it"
-    assert [build.problem for build in compiler.builds(source, (old, new), False)] == ["", ""]
+        assert (
+            compiler.builds(source, (old,), False, frozenset())[0].problem == "no compiler for it"
+        )
+    assert [build.problem for build in compiler.builds(source, (old, new), False, frozenset())] == [
+        "",
+        "",
+    ]
 
 
 def test_the_command_prints_each_need_with_its_line(tmp_path):
