@@ -16,7 +16,7 @@ from moorage_protocol.nvrtc.source import Source
 from moorage_protocol.record import digest_of
 
 # Raise this whenever the same source would compile or scan differently.
-SCANNER_VERSION = 6
+SCANNER_VERSION = 7
 
 _SUFFIX = ".kernel"
 _DECODER = msgspec.msgpack.Decoder(Binary | tuple[str, int])

@@ -17,7 +17,6 @@ _IN_PART = re.compile(rf"\)*(?:\[(?:[^][]|\[[^][]*\])*\]|(?:\.|->)\w+)+{_CHANGE}
 _POINTED_AT = re.compile(rf"(?:\+[^();=]*)?\)*{_CHANGE}")
 _STAR = re.compile(r"(?:^|[;{})]|else)\*(?:\([\w:]+\*+\)|\w+_cast<[^<>]*>\(|\()*$")
 _ALIAS = re.compile(r"(?<![;{})] \* )\b(\w+) = (?:\( [\w:* ]+\* \) |\w+_cast < [^<>]*> \( |& )*$")
-_ZERO = re.compile(r"(?:0[0.]*[fulFUL]*|false|nullptr|\{0?\});")
 _NO_TYPES = {"return", "else", "do", "case", "sizeof"}
 _DEEPEST = 8
 
@@ -28,8 +27,7 @@ class Use(enum.IntEnum):
     """To code that was not seen to write it."""
     CHANGES = 2
     """The new value depends on the old."""
-    CLEARS = 3
-    SETS = 4
+    SETS = 3
 
 
 Found = tuple[str, Use, Declaration, Token]
@@ -109,9 +107,7 @@ class DeviceUses:
             write = write or _WHOLE.match(after)
         if write:
             statement = itertools.takewhile(";".__ne__, later)
-            if write["change"] != "=" or texts[at] in statement:
-                return Use.CHANGES
-            return Use.CLEARS if _ZERO.match(after, write.end()) else Use.SETS
+            return Use.CHANGES if write["change"] != "=" or texts[at] in statement else Use.SETS
         if before.endswith(("++", "--")) and (is_itself or after.startswith("[")):
             return Use.CHANGES
         is_address = before.endswith("&") or not after.lstrip(")").startswith(("[", ".", "->"))
@@ -119,8 +115,7 @@ class DeviceUses:
         if alias := _ALIAS.search(" ".join(earlier) + " "):
             targets = [(d, alias[1], earlier[-3:-2] == ["&"])]
         elif is_address and not argument and function.startswith(("atomic", "memset", "memcpy")):
-            filled = Use.CLEARS if after.startswith(",0,") else Use.SETS
-            return Use.CHANGES if function.startswith("atomic") else filled
+            return Use.CHANGES if function.startswith("atomic") else Use.SETS
         else:
             targets = [
                 (f, *self._parameter(f, argument)) for f in self._functions.get(function, ())
@@ -145,8 +140,8 @@ class DeviceUses:
 
 def overall(uses: list[Use]) -> Use:
     """What overwrites a variable after reading it only changes it."""
-    if uses and uses[0] >= Use.CLEARS:
-        return max(uses)
+    if uses and uses[0] == Use.SETS:
+        return Use.SETS
     return min(max(uses, default=Use.READS), Use.CHANGES)
 
 

@@ -173,14 +173,7 @@ def _left_to_other_kernels(
 
 def _least_missed(own: Use, is_blank: bool) -> int:
     """The least that another kernel must do to a variable, for this one to depend on that."""
-    match own:
-        case Use.READS:
-            return Use.PASSES if is_blank else Use.CHANGES
-        case Use.PASSES:
-            return Use.CHANGES
-        case Use.CHANGES:
-            return Use.SETS if is_blank else Use.CLEARS
-    return max(Use) + 1
+    return Use.CHANGES if own == Use.READS and not is_blank else own + 1
 
 
 def _mentions(code: Dependencies, d: Declaration, names: set[str]) -> Iterator[_Mention]:

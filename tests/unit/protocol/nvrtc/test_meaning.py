@@ -345,13 +345,13 @@ def test_host_code_counts_also_where_the_whole_file_compiles(host, is_filled):
         ("v[1] = 2;", "*out = sum(v);", True),
         ("copy(v, at);", "int* p = v; ++p; *out = sum(p);", True),
         ("v[1] = 2;", "int x = v[0]; x++; twice<2>(x);", True),
-        ("v[1] = 0;", "atomicAdd(v + 1, 1);", False),
-        ("v[1] = 0;", "int* p = v + 1; atomicAdd(&p[1], 1);", False),
+        ("v[1] = 0;", "atomicAdd(v + 1, 1);", True),
+        ("v[1] = 0;", "int* p = v + 1; atomicAdd(&p[1], 1);", True),
         ("int v[2]; v[1] = 2; *at = v[*at];", "", False),
         ("int* v = at; v[1] = 2;", "", False),
         ("memcpy((void*)v, at, 16);", "", True),
         ("atomicAdd(v + 1, 2);", "atomicAdd(v, 1);", False),
-        ("v[1] = 0;", "v[1]++;", False),
+        ("v[1] = 0;", "v[1]++;", True),
         ("v[1] = 7;", "int s = v[1]; s ^= s << 3; v[1] = s;", True),
         ("v[1] = 7;", "v[1] = 2 * v[1] + 1;", True),
         ("v[1] = 0x7fffffff;", "atomicMin(&v[1], *out);", True),
@@ -395,8 +395,9 @@ def test_a_table_that_other_kernels_only_read_is_not_taken_for_filled(other):
     assert build(Source.of(text, "k"), 80).scan.set_by_host == ()
 
 
-@pytest.mark.parametrize(("value", "is_filled"), [("", False), ("= 0", False), ("= 5", True)])
-def test_zeroing_a_sum_counts_only_if_it_starts_from_another_value(value, is_filled):
+@pytest.mark.parametrize("value", ["", "= 0", "= 5"])
+def test_a_sum_that_another_kernel_zeroes_is_found(value):
+    """Or a warm runner's second launch would add to the first one's."""
     text = f"__device__ int sum {value};\n__global__ void reset() {{ sum = 0; }}\n"
     text += "__global__ void k(int* out) { *out = atomicAdd(&sum, 1); }"
-    assert bool(build(Source.of(text, "k"), 80).scan.set_by_host) == is_filled
+    assert [each.line for each in build(Source.of(text, "k"), 80).scan.set_by_host] == [2]
